@@ -1,0 +1,77 @@
+"""The matrix product."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tabane.ir.errors import ShapeError
+from tabane.ir.movement import all_batched, broadcast, broadcast_shapes, moveaxis, transpose
+from tabane.ir.node import Node, Primitive
+from tabane.ir.sources import full
+from tabane.ir.types import FLOATS, Type, int32, widened
+
+
+def _is_flipped(x: Node) -> bool:
+    """Whether `x` is stored with its last two axes exchanged."""
+    return x.primitive is transpose and x.params["axes"][-2] == x.ndim - 1
+
+
+def _gradient(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
+    # Each cotangent is computed in its operand's stored orientation, so that no transposed copy follows.
+    to_a = matmul(b, g.mT).mT if _is_flipped(a) else matmul(g, b.mT)
+    to_b = matmul(g.mT, a).mT if _is_flipped(b) else matmul(a.mT, g)
+    return [to_a, to_b]
+
+
+def _batch(size: int, batched: Sequence[bool], a: Node, b: Node) -> Node:
+    # A shared operand is never copied per example: the batch joins the other operand's rows.
+    if not batched[1]:
+        *lead, rows, depth = a.shape[1:]
+        product = matmul(moveaxis(a, 0, len(lead)).reshape(*lead, size * rows, depth), b)
+        return moveaxis(product.reshape(*lead, size, rows, b.shape[-1]), len(lead), 0)
+    if not batched[0]:
+        return _batch(size, (True, False), b.mT, a.mT).mT
+    return matmul(*all_batched(size, batched, (a, b)))
+
+
+def _simplify(a: Node, b: Node) -> Node | None:
+    return None if a.size and b.size else full((*a.shape[:-1], b.shape[-1]), 0, a.dtype)
+
+
+# (..., m, k) @ (..., k, n), with equal leading axes and one dtype of 32 or 64 bits.
+matmul: Primitive = Primitive(
+    "matmul",
+    infer=lambda a, b: Type((*a.shape[:-1], b.shape[-1]), a.dtype),
+    reference=np.matmul,
+    gradient=_gradient,
+    batch=_batch,
+    simplify=_simplify,
+    heavy=True,
+)
+
+
+def matrix_product(a: Node, b: Node) -> Node:
+    """NumPy's `a @ b` for operands of one dtype."""
+    if not a.ndim or not b.ndim:
+        raise ShapeError(f"matmul needs operands with at least one axis, got {a.shape} @ {b.shape}; use * to scale.")
+    depth = a.shape[-1]
+    if depth != b.shape[max(b.ndim - 2, 0)]:
+        which = "first" if b.ndim <= 2 else "second-to-last"
+        raise ShapeError(
+            f"matmul needs the last axis of the left operand to equal the {which} of the right, "
+            f"got {a.shape} @ {b.shape}."
+        )
+    dtype = a.dtype
+    working = widened(dtype) if dtype in FLOATS or dtype.itemsize >= 4 else int32
+    a, b = a.astype(working), b.astype(working)
+    columns = b.shape[-1:] if b.ndim > 1 else ()
+    if b.ndim <= 2:
+        product = matmul(a.reshape(math.prod(a.shape[:-1]), depth), b.reshape(depth, math.prod(columns)))
+        return product.reshape(*a.shape[:-1], *columns).astype(dtype)
+    rows = a.shape[-2:-1]
+    lead = broadcast_shapes("matmul, on the axes before the last two,", a.shape[:-2], b.shape[:-2])
+    product = matmul(broadcast(a, shape=(*lead, math.prod(rows), depth)), broadcast(b, shape=(*lead, *b.shape[-2:])))
+    return product.reshape(*lead, *rows, *columns).astype(dtype)
