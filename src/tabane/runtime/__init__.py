@@ -1,0 +1,1 @@
+"""What every device shares: memory, the device protocol and counters."""

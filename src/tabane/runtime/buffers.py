@@ -1,0 +1,88 @@
+"""Host memory: aligned, untyped buffers from a bounded pool."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tabane.ir.types import Array, Type
+
+ALIGNMENT = 64
+_IDLE_LIMIT = 512 << 20
+
+
+class _Pool:
+    """Freed blocks by size. Reusing one saves its page faults, which cost more than most kernels."""
+
+    __slots__ = ("allocated", "blocks", "idle")
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, list[tuple[Array, int]]] = {}
+        self.idle = 0
+        self.allocated = 0  # a running total, never decreased
+
+
+pool = _Pool()
+
+
+class Buffer:
+    """At least `nbytes` of uninitialised memory. Values share one only when none of them will be overwritten."""
+
+    __slots__ = ("address", "block", "nbytes")
+
+    def __init__(self, nbytes: int) -> None:
+        try:
+            self.block, self.address = pool.blocks[nbytes].pop()
+            pool.idle -= nbytes
+        except LookupError:
+            if pool.idle > _IDLE_LIMIT // 2 or len(pool.blocks) > 1024:  # the sizes in use have changed
+                pool.blocks, pool.idle = {}, 0
+            self.block, self.address = aligned_block(nbytes)
+        self.nbytes = nbytes
+        pool.allocated += nbytes
+
+    def __del__(self, pool: _Pool = pool, limit: int = _IDLE_LIMIT) -> None:
+        try:
+            nbytes = self.nbytes
+        except AttributeError:  # the allocation failed
+            return
+        if pool.idle + nbytes <= limit:
+            free = pool.blocks.setdefault(nbytes, [])
+            if len(free) < 1024:
+                pool.idle += nbytes
+                free.append((self.block, self.address))
+
+    def view(self, type: Type) -> Array:
+        """The contents as an array, which is valid only while the Buffer lives."""
+        return np.ndarray(type.shape, type.dtype, self.block)
+
+    def export(self, type: Type) -> Array:
+        """The contents as a read-only array that keeps the Buffer alive, and so unchanged."""
+        return np.asarray(_Export(self)).view(type.dtype).reshape(type.shape)
+
+    @staticmethod
+    def holding(array: Array, type: Type) -> Buffer:
+        """A copy of `array`, converted to `type`."""
+        buffer = Buffer(array.size * type.dtype.itemsize)
+        np.ndarray(type.shape, type.dtype, buffer.block)[...] = array
+        return buffer
+
+
+class _Export:
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.__array_interface__: dict[str, Any] = {
+            "shape": (buffer.nbytes,),
+            "typestr": "|u1",
+            "data": (buffer.address, True),
+            "version": 3,
+        }
+
+
+def aligned_block(nbytes: int) -> tuple[Array, int]:
+    """Fresh memory that starts on a cache line, and its address."""
+    raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+    address = raw.ctypes.data
+    skip = -address % ALIGNMENT
+    return raw[skip : skip + nbytes], address + skip

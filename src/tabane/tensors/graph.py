@@ -1,0 +1,154 @@
+"""The graph of calls and values. It is both the pending work and the tape.
+
+References point only from a value to the call that made it, and from a call to its operands. So work that nobody
+holds disappears by itself, and a value's reference count tells whether anything beyond a set of calls needs it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tabane.tensors.kinds import Kind
+from tabane.tensors.operations import Operation
+
+# Held while the graph's structure is read or changed by a flush or a backward pass. Recording needs no lock.
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+serials = itertools.count()
+_ref = weakref.ref
+
+
+def nobody() -> None:
+    """Stands for a weak reference whose target is gone."""
+
+
+class Value:
+    """An immutable array. With neither data nor a call, it is a placeholder in a trace.
+
+    Attributes:
+        data: a Buffer or a Python number, once computed.
+        call: what computes it. It is dropped once the value is computed and off the tape.
+        owner: for the value of a Parameter, buffer or leaf Tensor, a weak reference to that.
+    """
+
+    __slots__ = ("__weakref__", "call", "data", "kind", "owner")
+    kind: Kind
+    data: Any
+    call: Call | None
+    owner: Callable[[], Any] | None
+
+
+def new_value(kind: Kind, data: Any = None, call: Call | None = None) -> Value:
+    value = Value()
+    value.kind = kind
+    value.data = data
+    value.call = call
+    value.owner = None
+    return value
+
+
+class Call:
+    """One application of an Operation.
+
+    Attributes:
+        outputs: weak references, one for each output of the Program.
+        kept: None until the call has run; then the residuals that were saved for its gradient, by output.
+        origin: the user's line, set only if an index of this call could not be checked at once.
+    """
+
+    __slots__ = ("__weakref__", "kept", "operands", "operation", "origin", "outputs", "serial")
+    operation: Operation
+    operands: tuple[Value, ...]
+    outputs: list[Callable[[], Value | None]]
+    serial: int
+    kept: dict[int, Any] | None
+    origin: str
+
+    def output(self, index: int) -> Value:
+        """The value of an output, made anew if nothing holds it."""
+        value = self.outputs[index]()
+        if value is None:
+            kind = (self.operation.kinds + self.operation.residual_kinds)[index]
+            value = new_value(kind, self.kept.get(index) if self.kept else None, self)
+            self.outputs[index] = _ref(value)
+        return value
+
+
+def add_call(operation: Operation, operands: list[Value]) -> tuple[Call, list[Value]]:
+    """Appends a call to the graph, and returns it with its visible outputs."""
+    call = Call()
+    call.operation = operation
+    call.operands = tuple(operands)  # never shared with another call: reference counts must add up
+    call.serial = next(serials)
+    call.kept = None
+    values = []
+    call.outputs = outputs = []
+    for kind in operation.kinds:
+        value = Value()
+        value.kind = kind
+        value.data = value.owner = None
+        value.call = call
+        values.append(value)
+        outputs.append(_ref(value))
+    if operation.residual_kinds:
+        outputs += [nobody] * len(operation.residual_kinds)
+    return call, values
+
+
+by_serial = operator.attrgetter("serial")
+_operation = operator.attrgetter("operation")
+_operands = operator.attrgetter("operands")
+_outputs = operator.attrgetter("outputs")
+_flatten = itertools.chain.from_iterable
+
+Structure = tuple[tuple[Operation, ...], tuple[int, ...]]
+
+
+def live_outputs(calls: Iterable[Call]) -> list[Any]:
+    return list(map(operator.call, _flatten(map(_outputs, calls))))
+
+
+def structure_of(calls: Sequence[Call], values: list[Any]) -> Structure:
+    """A hashable description of how `calls` are wired, which is equal whenever the same work recurs.
+
+    `values` holds their outputs, and their operands are appended to it. The description gives for each entry the
+    position of its first occurrence, or -1 for None. This runs for every flush, so all loops are the interpreter's.
+    """
+    values += _flatten(map(_operands, calls))
+    return tuple(map(_operation, calls)), tuple(map({None: -1}.setdefault, values, itertools.count()))
+
+
+class Wiring:
+    """A Structure unpacked: for each call, the positions of its operands and outputs."""
+
+    def __init__(self, structure: Structure) -> None:
+        self.operations, links = structure
+        self.kinds: dict[int, Kind] = {}
+        self.outputs: list[range] = []
+        self.operands: list[tuple[int, ...]] = []
+        at = 0
+        for each in self.operations:
+            self.outputs.append(range(at, at + len(each.program.outputs)))
+            self.kinds.update(zip(self.outputs[-1], each.kinds + each.residual_kinds))
+            at = self.outputs[-1].stop
+        self.output_count = at
+        self.live = [position for position in range(at) if links[position] >= 0]
+        for each in self.operations:
+            self.operands.append(links[at : at + len(each.operands)])
+            self.kinds.update(zip(self.operands[-1], each.operands))
+            at += len(each.operands)
+        self.inputs = [position for position in self.kinds if position >= self.output_count]
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """A fast function from a sequence to the tuple of its items at `positions`."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return (lambda items: (items[positions[0]],)) if positions else (lambda items: ())

@@ -1,0 +1,103 @@
+"""Guards: the bindings that a trace relied on. It is valid for as long as none of them is rebound."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import CellType, CodeType, ModuleType
+from typing import Any
+
+UNBOUND = object()
+_reading: ContextVar[tuple[Guards, ...]] = ContextVar("reading", default=())
+_switching = threading.Lock()
+_watchers = 0
+
+
+class Watched:
+    """A base class whose attributes are guarded whenever a compiled function reads them. Modules derive from it."""
+
+
+def _logged_attribute(self: Watched, name: str) -> Any:
+    value = object.__getattribute__(self, name)
+    namespace = object.__getattribute__(self, "__dict__")
+    for guards in _reading.get():
+        for each in list(namespace) if name == "__dict__" else [name]:
+            if each in namespace or not callable(value):
+                guards.watch(namespace, each)
+    return value
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def cell_contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNBOUND
+
+
+class Guards:
+    def __init__(self) -> None:
+        self._seen: set[tuple[int, str]] = set()
+        self.bindings: list[tuple[Any, str, Any]] = []
+        self.cells: list[tuple[CellType, Any]] = []
+
+    def watch(self, namespace: Any, name: str) -> None:
+        if (id(namespace), name) not in self._seen:
+            self._seen.add((id(namespace), name))
+            self.bindings.append((namespace, name, namespace.get(name, UNBOUND)))
+
+    def watch_code(self, function: Callable[..., Any], arguments: Iterable[Any]) -> None:
+        """Guards the globals and closure variables that `function` names, and the attributes that it names of those
+        and of its `arguments`."""
+        while isinstance(function, functools.partial):
+            function = function.func
+        function = inspect.unwrap(getattr(function, "__func__", function))
+        if not inspect.isfunction(function):
+            return
+        names = dict.fromkeys(_names(function.__code__))
+        self.cells += [(cell, cell_contents(cell)) for cell in function.__closure__ or ()]
+        for name in names:
+            if name in function.__globals__:
+                self.watch(function.__globals__, name)
+        for holder in [*arguments, *(item[-1] for item in (*self.bindings, *self.cells))]:
+            namespace = {} if isinstance(holder, Watched) else getattr(holder, "__dict__", {})
+            for name in names:
+                # A library's functions and submodules are not worth a check on every call; its settings are.
+                if name in namespace and not (
+                    isinstance(holder, ModuleType) and (callable(namespace[name]) or inspect.ismodule(namespace[name]))
+                ):
+                    self.watch(namespace, name)
+
+    def share(self) -> None:
+        """Makes the traces that are being taken around this one depend on the same bindings."""
+        for outer in _reading.get():
+            for namespace, name, _ in self.bindings:
+                outer.watch(namespace, name)
+            outer.cells += [pair for pair in self.cells if not any(pair[0] is known for known, _ in outer.cells)]
+
+    @contextmanager
+    def watching_attributes(self) -> Iterator[None]:
+        """Logs reads of Watched objects. The hook is in place only during traces, so other reads cost nothing."""
+        global _watchers
+        token = _reading.set((*_reading.get(), self))
+        with _switching:
+            _watchers += 1
+            Watched.__getattribute__ = _logged_attribute  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            _reading.reset(token)
+            with _switching:
+                _watchers -= 1
+                if not _watchers:
+                    del Watched.__getattribute__

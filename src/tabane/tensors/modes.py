@@ -1,0 +1,94 @@
+"""The modes that a call is recorded under, and the context managers that set them. Each thread has its own."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from contextvars import ContextVar, Token
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+from tabane.devices import get_device
+from tabane.ir.errors import DTypeError
+from tabane.ir.types import FLOATS, DType, float32
+from tabane.runtime.device import Device
+from tabane.tensors.dtypes import as_dtype
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True, eq=False)
+class Modes:
+    """Interned, so that caches key on identity."""
+
+    grad: bool
+    eager: bool
+    tracing: str | None  # the transform whose trace is being taken
+    device_name: str | Device
+    float_dtype: DType
+
+    @functools.cached_property
+    def device(self) -> Device:
+        return get_device(self.device_name)
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019
+    def but(self, **changes: Any) -> Modes:
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__} | changes
+        return _interned(*fields.values())
+
+
+_interned = functools.cache(Modes)
+_modes = ContextVar("modes", default=_interned(True, False, None, os.environ.get("TABANE_DEVICE") or "cpu", float32))  # noqa: B039
+current_modes = _modes.get
+
+
+class changed:
+    """Changes some modes for a `with` block, or for every call of the function that it decorates."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+        self._tokens: list[Token[Modes]] = []
+
+    def __enter__(self) -> None:
+        self._tokens.append(_modes.set(_modes.get().but(**self._changes)))
+
+    def __exit__(self, *error: object) -> None:
+        _modes.reset(self._tokens.pop())
+
+    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        @functools.wraps(function)
+        def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            with changed(**self._changes):
+                return function(*args, **kwargs)
+
+        return wrapper
+
+
+def no_grad() -> changed:
+    """Records no tape: results do not require gradients, and nothing is kept for a backward pass."""
+    return changed(grad=False)
+
+
+def enable_grad() -> changed:
+    """Undoes an enclosing `no_grad`."""
+    return changed(grad=True)
+
+
+def eager() -> changed:
+    """Computes each call at once, unfused. The values are the same; it is for debugging and timing."""
+    return changed(eager=True)
+
+
+def device(name: str | Device) -> changed:
+    """Sets the device of new tensors."""
+    return changed(device_name=get_device(name).name)
+
+
+def default_dtype(dtype: Any) -> changed:
+    """Sets what Python floats, float64 input and new float tensors become."""
+    dtype = as_dtype(dtype)
+    if dtype not in FLOATS:
+        raise DTypeError(f"default_dtype needs a float dtype, got {dtype}.")
+    return changed(float_dtype=dtype)

@@ -1,0 +1,140 @@
+"""Recording a call. This is the hot path: a repeated call costs one dictionary look-up and a few allocations."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from tabane import ir
+from tabane.ir import Node, Program
+from tabane.ir.errors import ShapeError
+from tabane.ir.types import Type
+from tabane.runtime.buffers import Buffer
+from tabane.runtime.cache import Cache
+from tabane.tensors.core import Tensor
+from tabane.tensors.flush import BACKLOG_CALLS, backlog, evaluate, sweep
+from tabane.tensors.graph import Value, add_call, new_value
+from tabane.tensors.kinds import Kind, kind_of
+from tabane.tensors.modes import Modes, current_modes
+from tabane.tensors.numbers import pinned
+from tabane.tensors.operands import as_value
+from tabane.tensors.operations import Operation, common_device, operation
+from tabane.transforms.vmap import vmap
+
+_PACKAGE = str(Path(__file__).parents[1])
+_operations: Cache[tuple[Any, ...], Operation] = Cache(4096)
+_new = object.__new__
+
+
+class NumberNode(Node):
+    """The input for a Python number, which takes its dtype from the other operands."""
+
+    __slots__ = ()
+
+
+def _user_line() -> str:
+    frame: FrameType = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def record(operation: Operation, operands: list[Value], modes: Modes) -> list[Value]:
+    """Checks what can be checked now, appends the call to the graph and returns its outputs."""
+    unchecked = operation.computes_indices
+    for position, check in operation.checks:
+        value = operands[position]
+        if (data := value.data) is None:
+            unchecked = True
+        else:
+            check(data.view(value.kind.type) if type(data) is Buffer else data)
+    call, outputs = add_call(operation, operands)
+    if unchecked:
+        call.origin = _user_line()
+    if not modes.tracing:
+        backlog.append(weakref.ref(call))
+        if modes.eager:
+            evaluate(outputs)
+        elif len(backlog) >= BACKLOG_CALLS:
+            sweep(BACKLOG_CALLS)
+    return outputs
+
+
+def wrap(value: Value) -> Tensor:
+    tensor = _new(Tensor)
+    tensor._value = value
+    return tensor
+
+
+def _common_batch(name: str, kinds: Sequence[Kind]) -> int | None:
+    sizes = list(dict.fromkeys(kind.batch for kind in kinds if kind.batch is not None))
+    if len(sizes) > 1:
+        raise ShapeError(
+            f"{name} needs hidden batches of one size, got {sizes[0]} and {sizes[1]}; "
+            "reduce one with batch_mean() or batch_sum(), or show it with unbatched()."
+        )
+    return sizes[0] if sizes else None
+
+
+def _trace(rule: Callable[..., Any], kinds: tuple[Kind, ...], statics: tuple[Any, ...], modes: Modes) -> Operation:
+    name = rule.__name__.strip("_")
+    device, batch = common_device(name, kinds) or modes.device, _common_batch(name, kinds)
+    inputs = [(Node if kind.device else NumberNode)(None, (), {}, Type(kind.shape, kind.dtype)) for kind in kinds]
+    outputs = rule(*inputs, *statics)
+    program = Program.between(inputs, [outputs] if isinstance(outputs, Node) else outputs)
+    results = tuple(kind_of(*x.type, device, batch) for x in program.outputs)
+    if batch is not None:
+        program = vmap(program, batch, tuple(kind.batch is not None for kind in kinds))
+    return operation(program, kinds, results, modes.grad)
+
+
+def apply_many(rule: Callable[..., Any], operands: Sequence[Any], *statics: Any) -> list[Value]:
+    """Records `rule(*nodes, *statics)`, which is written on Nodes for one example and traced once per signature."""
+    modes = current_modes()
+    parts = [rule, modes, statics]
+    values = []
+    for x in operands:
+        value = x._value if isinstance(x, Tensor) else as_value(x, operands)
+        values.append(value)
+        parts.append(value.kind)
+    found = _operations.get(tuple(parts))
+    if found is None:
+        statics, kinds = pinned(statics), tuple(value.kind for value in values)
+        found = _operations.put((rule, modes, statics, *kinds), _trace(rule, kinds, statics, modes))
+    return record(found, values, modes)
+
+
+def apply(rule: Callable[..., Node], operands: Sequence[Any], *statics: Any) -> Tensor:
+    """`apply_many` for a rule with one result."""
+    tensor = _new(Tensor)
+    (tensor._value,) = apply_many(rule, operands, *statics)
+    return tensor
+
+
+def _stored_identity(x: Node, kind: Kind) -> Node:
+    return x.reshape(*kind.type.shape).astype(kind.dtype)
+
+
+def apply_stored(rule: Callable[..., Node], values: list[Value], kind: Kind, grad: bool) -> Value:
+    """Records `rule(*nodes, kind)` on values as they are stored, hidden batch axis and all. It may cross devices."""
+    kinds = [value.kind for value in values]
+    key = (rule, kind, grad, *kinds)
+    found = _operations.get(key)
+    if found is None:
+        inputs = [ir.placeholder(each.type) for each in kinds]
+        program = Program.between(inputs, [rule(*inputs, kind)])
+        found = _operations.put(key, operation(program, tuple(kinds), (kind,), grad))
+    return record(found, values, current_modes())[0]
+
+
+def converted(value: Value, kind: Kind, grad: bool) -> Value:
+    """A new Value with the same elements as `kind`. With `grad`, gradients flow back through it."""
+    source = value.kind
+    shareable = value.data is not None and source.device is kind.device and source.dtype == kind.dtype
+    if shareable and not (grad and source.tracked) and not current_modes().tracing:
+        return new_value(kind, value.data)
+    return apply_stored(_stored_identity, [value], kind, grad)

@@ -1,0 +1,120 @@
+"""The backward pass. Taped calls are differentiated a region at a time, and the result is recorded as a call."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tabane import ir
+from tabane.ir import Node, Program
+from tabane.runtime.cache import Cache
+from tabane.tensors.flush import REGION_CALLS
+from tabane.tensors.graph import Call, Structure, Value, Wiring, by_serial, live_outputs, picker, structure_of
+from tabane.tensors.kinds import Kind
+from tabane.tensors.modes import current_modes
+from tabane.tensors.operations import operation
+from tabane.tensors.recording import record
+from tabane.transforms.grad import pull_back, summed
+
+
+def history(roots: Iterable[Value], after: int = -1) -> tuple[list[Call], list[Value]]:
+    """The taped calls since serial `after` that `roots` depend on, and the tracked values at which those start."""
+    calls: dict[Call, None] = {}
+    starts: dict[Value, None] = {}
+    queue = list(roots)
+    for value in queue:
+        if value.kind.tracked:
+            call = value.call
+            if value.owner is not None or call is None or not call.operation.wanted or call.serial <= after:
+                starts[value] = None
+            elif call not in calls:
+                calls[call] = None
+                queue += call.operands
+    return sorted(calls, key=by_serial), list(starts)
+
+
+class _Gradient:
+    """The gradient of one region, for given seeds and wanted operands."""
+
+    def __init__(
+        self, structure: Structure, seeds: Sequence[Kind | None], masks: Sequence[int] | None, grad: bool
+    ) -> None:
+        wiring = Wiring(structure)
+        nodes = {at: ir.placeholder(kind.type) for at, kind in wiring.kinds.items()}
+        seeded = {at: kind for at, kind in enumerate(seeds) if kind and at in nodes}
+        seed_nodes = {at: ir.placeholder(kind.type) for at, kind in seeded.items()}
+        terms = defaultdict(list, {at: [node] for at, node in seed_nodes.items()})
+        for i in reversed(range(len(wiring.operations))):
+            each, operands, outputs = wiring.operations[i], wiring.operands[i], wiring.outputs[i]
+            cotangents = [
+                summed(terms.pop(at)) if flows and at in terms else None
+                for at, flows in zip(outputs, each.differentiable)
+            ]
+            if any(cotangents):
+                wanted = masks[i] if masks else each.wanted
+                found = pull_back(
+                    each.program, wanted, [nodes[at] for at in operands], [nodes[at] for at in outputs], cotangents
+                )
+                for at, cotangent in zip(operands, found):
+                    if cotangent:
+                        terms[at].append(cotangent)
+
+        results: list[Node] = [summed(each) for each in terms.values()]
+        needed = set(ir.ancestors(results))
+        read = [at for at, node in nodes.items() if node in needed]
+        program = Program.between([*(nodes[at] for at in read), *seed_nodes.values()], results)
+        operand_kinds = (*(wiring.kinds[at] for at in read), *seeded.values())
+        kinds = tuple(wiring.kinds[at].but(tracked=False) for at in terms)
+        self.operation = operation(program, operand_kinds, kinds, grad) if results else None
+        self.pick_read, self.pick_seeded, self.pick_reached = picker(read), picker(list(seeded)), picker(list(terms))
+        dead = set(read) - set(wiring.live)
+        self.revived = [
+            (at, i, index) for i, outputs in enumerate(wiring.outputs) for index, at in enumerate(outputs) if at in dead
+        ]
+
+
+_gradients: Cache[tuple[Any, ...], _Gradient] = Cache(256)
+_device = operator.attrgetter("operation.device")
+
+
+def _last_region(calls: Sequence[Call], stop: int) -> int:
+    start = max(stop - REGION_CALLS, 0)
+    devices = list(map(id, map(_device, calls[start:stop])))
+    if devices.count(devices[-1]) < len(devices):
+        start += 1 + max(i for i, device in enumerate(devices) if device != devices[-1])
+    return start
+
+
+def propagate(calls: Sequence[Call], cotangents: dict[Value, Value], masks: Sequence[int] | None, grad: bool) -> None:
+    """Moves `cotangents` from the outputs of `calls` to the values at which they start.
+
+    `masks` narrows each call's wanted operands. With `grad`, the recorded gradient is itself on the tape.
+    """
+    stop = len(calls)
+    while stop:
+        start = _last_region(calls, stop)
+        region = calls[start:stop]
+        values = live_outputs(region)
+        structure = structure_of(region, values)
+        seeds = tuple([seed and seed.kind for seed in map(cotangents.get, values)])
+        key = (structure, seeds, masks and tuple(masks[start:stop]), grad)
+        gradient = _gradients.get(key) or _gradients.put(key, _Gradient(*key))
+        for at, i, index in gradient.revived:
+            values[at] = region[i].output(index)
+        operands = [*gradient.pick_read(values), *map(cotangents.pop, gradient.pick_seeded(values))]
+        if gradient.operation:
+            cotangents.update(zip(gradient.pick_reached(values), record(gradient.operation, operands, current_modes())))
+        stop = start
+
+
+def release(calls: Iterable[Call]) -> None:
+    """Takes calls off the tape, so that what they saved can be freed or overwritten."""
+    for call in calls:
+        call.operation = call.operation.untaped
+        if call.kept is not None:
+            call.kept = {}
+            for reference in call.outputs:
+                if (value := reference()) is not None and value.data is not None:
+                    value.call = None

@@ -1,0 +1,1 @@
+"""Functions from Programs to Programs: batching, differentiation and simplification."""
