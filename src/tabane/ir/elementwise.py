@@ -261,7 +261,8 @@ def _remainder_formula(a: Node, b: Node) -> Node:
 def _floor_divide_formula(a: Node, b: Node) -> Node:
     rest = fmod(a, b)
     quotient = where(equal(b, 0), a / b, rint((a - rest) / b)) if a.dtype in FLOATS else truncate_divide(a, b)
-    return where(_overshoots(rest, b) & not_equal(b, 0), quotient - 1, quotient)
+    quotient = where(_overshoots(rest, b) & not_equal(b, 0), quotient - 1, quotient)
+    return copysign(quotient, a / b) if a.dtype in FLOATS else quotient
 
 
 floor_divide = elementwise("floor_divide", np.floor_divide, _flat, accepts=NUMBERS, formula=_floor_divide_formula)

@@ -86,7 +86,7 @@ gather: Primitive = Primitive(
 def _scatter_reference(x: Array, updates: Array, *indices: Array, mode: str) -> Array:
     out = x.copy()
     if mode == "set":
-        out[tuple(np.ravel(index) for index in indices)] = updates.reshape(-1, *x.shape[len(indices) :])
+        out[tuple(np.ravel(index) for index in indices)] = updates.reshape(indices[0].size, *x.shape[len(indices) :])
     else:
         {"add": np.add, "max": np.maximum, "min": np.minimum}[mode].at(out, indices, updates)
     return out

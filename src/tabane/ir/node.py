@@ -82,7 +82,8 @@ class Node:
         """The same operation on other operands of the same types."""
         assert self.primitive is not None
         if self.primitive is result:
-            return operands[0].results[self.params["index"]]
+            index: int = self.params["index"]
+            return operands[0].results[index]
         return self.primitive.bind(operands, self.params, [x.type for x in self.results] or self.type)
 
     @property

@@ -19,7 +19,7 @@ from tabane.ir.types import Array, Type
 
 def _scores(q: Array, k: Array, scale: float, causal: bool) -> Array:
     scores: Array = q @ k.mT * q.dtype.type(scale)
-    return np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf) if causal else scores
+    return np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf) if causal else scores
 
 
 def _reference(q: Array, k: Array, v: Array, scale: float, causal: bool) -> tuple[Array, Array]:

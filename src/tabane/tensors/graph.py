@@ -89,7 +89,8 @@ def add_call(operation: Operation, operands: list[Value]) -> tuple[Call, list[Va
     call.serial = next(serials)
     call.kept = None
     values = []
-    call.outputs = outputs = []
+    outputs: list[Callable[[], Value | None]] = []
+    call.outputs = outputs
     for kind in operation.kinds:
         value = Value()
         value.kind = kind

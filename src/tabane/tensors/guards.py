@@ -92,7 +92,7 @@ class Guards:
         token = _reading.set((*_reading.get(), self))
         with _switching:
             _watchers += 1
-            Watched.__getattribute__ = _logged_attribute  # type: ignore[method-assign]
+            Watched.__getattribute__ = _logged_attribute  # type: ignore[assignment, method-assign]
         try:
             yield
         finally:

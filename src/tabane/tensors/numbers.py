@@ -34,7 +34,7 @@ class TracedNumber:
         self._operand: Value | None = None
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self._concrete)  # so that isinstance(n, int) holds
 
     def pinned(self) -> Any:

@@ -63,7 +63,7 @@ def as_value(x: Any, beside: Iterable[Any] = ()) -> Value:
             found: Value = x.as_operand()
             return found
         if isinstance(x, np.generic) and x.dtype in DTYPES:
-            return as_value(float(x) if x.dtype in FLOATS else x.item())  # type: ignore[arg-type]
+            return as_value(float(x) if x.dtype in FLOATS else x.item())
         if holds_tensors(x):  # through NumPy they would be read, and lose their gradients
             return functions.stack(x)._value
     array = x if cls is np.ndarray and x.dtype in DTYPES else host_array(x)

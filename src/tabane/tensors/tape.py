@@ -98,7 +98,7 @@ def propagate(calls: Sequence[Call], cotangents: dict[Value, Value], masks: Sequ
         region = calls[start:stop]
         values = live_outputs(region)
         structure = structure_of(region, values)
-        seeds = tuple([seed and seed.kind for seed in map(cotangents.get, values)])
+        seeds = tuple([seed.kind if seed else None for seed in map(cotangents.get, values)])
         key = (structure, seeds, masks and tuple(masks[start:stop]), grad)
         gradient = _gradients.get(key) or _gradients.put(key, _Gradient(*key))
         for at, i, index in gradient.revived:

@@ -120,7 +120,7 @@ def pull_back(
 @per_program
 def with_residuals(program: Program, wanted: int) -> Program:
     """The Program with more outputs: what its gradient reads of heavy primitives' results and products' operands."""
-    worth_keeping = set()
+    worth_keeping: set[Node] = set()
     for node in program.nodes:
         assert node.primitive is not None
         if node.primitive.heavy:
