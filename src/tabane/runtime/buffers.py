@@ -86,3 +86,24 @@ def aligned_block(nbytes: int) -> tuple[Array, int]:
     address = raw.ctypes.data
     skip = -address % ALIGNMENT
     return raw[skip : skip + nbytes], address + skip
+
+
+class Arena:
+    """Memory for one run's temporaries, shared by all the runs on a queue. It shrinks when it has long been too big."""
+
+    _PATIENCE = 256  # runs
+
+    def __init__(self) -> None:
+        self._resize(0)
+
+    def _resize(self, nbytes: int) -> None:
+        self._nbytes, self._block = -1, None  # freed first, so that two are never held
+        self._block, self._address = aligned_block(nbytes)
+        self._nbytes, self._small_runs = nbytes, 0
+
+    def reserve(self, nbytes: int) -> int:
+        """The address of at least `nbytes`, which are the caller's until the next call."""
+        if nbytes > self._nbytes or self._small_runs > self._PATIENCE:
+            self._resize(nbytes)
+        self._small_runs = self._small_runs + 1 if self._nbytes > 4 * nbytes + (32 << 20) else 0
+        return self._address

@@ -1,0 +1,79 @@
+"""The kernels that a device is asked to run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tabane.compiler.expressions import Expression, Form
+from tabane.compiler.views import View
+from tabane.ir import Node
+from tabane.ir.types import Shape
+
+
+class Store(NamedTuple):
+    """A total may be taken in parts, each over one block of the reduced axis and `part_stride` after the last."""
+
+    view: View
+    value: Expression
+    part_stride: int = 0
+
+
+class Product(NamedTuple):
+    left: View  # (..., rows, depth)
+    right: View  # (..., depth, columns)
+
+
+@dataclass(eq=False)
+class Loop:
+    """Stores for every point of `shape`, which is (..., rows, columns), perhaps after a matrix product of that shape.
+
+    A row's totals can be used by the same row. A block size of 0 leaves the choice to the device.
+    """
+
+    shape: Shape
+    stores: list[Store]
+    product: Product | None = None
+    row_block: int = 0
+    column_block: int = 0
+
+    def parts(self) -> dict[Expression, None]:
+        return {part: None for store in self.stores for part in store.value.parts()}
+
+    def reads(self) -> Iterator[View]:
+        yield from (part.view for part in self.parts() if part.view and part.view.storage)
+        yield from self.product or ()
+
+    def writes(self) -> Iterator[View]:
+        return (store.view for store in self.stores)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def has_row_totals(self) -> bool:
+        return any(part.form is Form.ROW_TOTAL for part in self.parts())
+
+
+@dataclass(eq=False)
+class Whole:
+    """A primitive that a kernel, or a library, runs whole.
+
+    `scatter` updates its one result in place, from contiguous updates (count, width) and row numbers (count,).
+    """
+
+    node: Node
+    operands: list[View]
+    results: list[View] = field(default_factory=list)
+
+    def reads(self) -> Iterator[View]:
+        return iter(self.operands)
+
+    def writes(self) -> Iterator[View]:
+        return iter(self.results)
+
+
+Kernel = Loop | Whole

@@ -1,0 +1,95 @@
+"""Turning one stored expression, reduction or product into loops with as few, and as friendly, axes as possible."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tabane.compiler.expressions import Expression, Form, load
+from tabane.compiler.kernels import Loop, Product, Store
+from tabane.compiler.views import View, coalesced
+from tabane.ir import Reduction, replaced
+from tabane.ir.types import Shape, Type
+
+# Totals are taken in blocks whose sizes depend only on the shape, so the bits do not depend on the threads.
+_LONGEST_ROW = 65_536
+_COLUMN_BLOCK = 16_384
+_ROW_PARTS = 64
+
+
+def reshaped(store: Store, shape: Shape) -> Store | None:
+    view, value = store.view.reshaped(shape), store.value.moved(lambda view: view.reshaped(shape))
+    return view and value and Store(view, value, store.part_stride)
+
+
+def _transposed(store: Store, axes: Sequence[int]) -> Store:
+    if list(axes) == sorted(axes):
+        return store
+    value = store.value.moved(lambda view: view.transposed(axes))
+    assert value
+    return Store(store.view.transposed(axes), value)
+
+
+def _simplified(store: Store, guide: View) -> Store:
+    """Orders the axes as `guide` lies in memory, then merges them, leaving at least two."""
+    store = _transposed(
+        store, sorted(range(len(guide.shape)), key=lambda axis: -abs(guide.strides[axis]) or -(1 << 62))
+    )
+    shape = coalesced(store.view.shape, [view.strides for view in (store.view, *store.value.views())])
+    merged = reshaped(store, (1,) * (2 - len(shape)) + shape)
+    assert merged
+    return merged
+
+
+def elementwise_loop(destination: View, value: Expression) -> Loop:
+    store = _simplified(Store(destination, value), destination)
+    return Loop(store.view.shape, [store])
+
+
+def reduction_loops(reduction: Reduction, destination: View, value: Expression, first: bool = True) -> Iterator[Loop]:
+    """`destination` has the operand's shape, with stride 0 on the reduced axes. Each loop reduces one axis."""
+    loaded = [view for view in value.views() if view.storage]
+    guide = max(loaded, key=lambda view: view.footprint, default=None)
+    if guide is None or guide.footprint < guide.size:
+        guide = View.dense(None, Type(destination.shape, destination.dtype))
+    store = _simplified(Store(destination, value), guide)
+    rank = len(store.view.shape)
+    reduced = [axis for axis in range(rank) if store.view.shape[axis] > 1 and not store.view.strides[axis]]
+    if not reduced:
+        yield Loop(store.view.shape, [store])
+        return
+    along_rows = reduced[-1] == rank - 1
+    if not along_rows:
+        store = _transposed(store, [*(axis for axis in range(rank - 1) if axis != reduced[-1]), reduced[-1], rank - 1])
+    shape, axis = store.view.shape, rank - 1 if along_rows else rank - 2
+    block = _column_block(shape[-1]) if along_rows else _row_block(*shape[-2:], first)
+    blocks = {"column_block" if along_rows else "row_block": block}
+    total = Expression(Form.ROW_TOTAL if along_rows else Form.COLUMN_TOTAL, value.dtype, reduction.name, (store.value,))
+    parts = -(-shape[axis] // block)
+    if parts == 1 and len(reduced) == 1:
+        yield Loop(shape, [Store(store.view, total)], None, **blocks)
+        return
+    partial = View.fresh(Type(replaced(shape, axis, parts), value.dtype))
+    target = partial.with_axes(shape, replaced(partial.strides, axis, 0))
+    yield Loop(shape, [Store(target, total, partial.strides[axis])], None, **blocks)
+    yield from reduction_loops(reduction, store.view.with_axes(partial.shape, store.view.strides), load(partial), False)
+
+
+def _column_block(columns: int) -> int:
+    return columns if columns <= _LONGEST_ROW else _COLUMN_BLOCK
+
+
+def _row_block(rows: int, columns: int, first: bool) -> int:
+    if rows <= _ROW_PARTS and (not first or columns >= _COLUMN_BLOCK):
+        return rows
+    # At least two parts, so that a small batch needs the same kernels as a large one.
+    return min(-(-rows // 2), max(32, -(-rows // _ROW_PARTS)), 1024)
+
+
+def product_loop(destination: View, left: View, right: View) -> Loop:
+    if destination.shape[-1] == 1 or (destination.strides[-2] == 1 and destination.strides[-1] != 1):
+        destination, left, right = destination.mT, right.mT, left.mT  # the tile's vectors run along the columns
+    views = destination, left, right
+    lead = coalesced(destination.shape[:-2], [view.strides for view in views])
+    target, a, b = (view.reshaped(lead + view.shape[-2:]) for view in views)
+    assert target and a and b
+    return Loop(target.shape, [Store(target, Expression(Form.PRODUCT, target.dtype))], Product(a, b))

@@ -1,0 +1,184 @@
+"""Lowering a Program to kernels. Every node becomes an expression; only some expressions are stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from tabane import ir
+from tabane.compiler.expressions import Expression, Form, applied, load
+from tabane.compiler.fusion import Schedule
+from tabane.compiler.kernels import Kernel, Whole
+from tabane.compiler.layout import Layout
+from tabane.compiler.loops import elementwise_loop, product_loop, reduction_loops
+from tabane.compiler.views import Storage, View
+from tabane.ir import Node, Program
+from tabane.ir.types import DType, Type, int64
+from tabane.runtime.device import Convention
+
+_LARGEST_EXPRESSION = 64
+_WORTH_RECOMPUTING = 48  # vector instructions that take no longer than a round trip through memory
+
+
+class Lowered(NamedTuple):
+    kernels: list[Kernel]
+    inputs: list[Storage]
+    outputs: list[Storage]  # each holds its output whole and in row-major order; it may be an input's, or repeat
+
+
+def _literal(value: int, dtype: DType) -> Expression:
+    return Expression(Form.LITERAL, dtype, np.asarray(value).astype(dtype).tobytes())
+
+
+def _movement(node: Node) -> Callable[[View], View | None] | None:
+    if node.primitive is ir.reshape:
+        return lambda view: view.reshaped(node.shape)
+    if node.primitive is ir.transpose:
+        return lambda view: view.transposed(node.params["axes"])
+    if node.primitive is ir.broadcast:
+        return lambda view: view.broadcast(node.shape)
+    return (lambda view: view.sliced(**node.params)) if node.primitive is ir.slice else None
+
+
+class _Lowering:
+    def __init__(self, program: Program, donated: Collection[int]) -> None:
+        self.layout = Layout(program)
+        self.inputs = [Storage(x.type.nbytes) for x in program.inputs]
+        self.schedule = Schedule({self.inputs[i] for i in donated})
+        self.values = {x: load(View.dense(storage, x.type)) for x, storage in zip(program.inputs, self.inputs)}
+        self.outputs = set(program.outputs)
+        for node in program.nodes:
+            if node.results:
+                self._whole(node)
+            elif not node.size:
+                self.values[node] = _literal(0, node.dtype)
+            elif node.primitive is not ir.result:
+                self.values[node] = value = self._expression(node)
+                if value.operands and self._should_store(node, value):
+                    self.stored(node)
+
+    def _should_store(self, node: Node, value: Expression) -> bool:
+        if node in self.layout.stored or node in self.layout.homes or len(value.below) > _LARGEST_EXPRESSION:
+            return True
+        if self.layout.uses[node] == 1 or node.shape[-1:] in ((), (1,)) or node.primitive is ir.broadcast:
+            return False  # a value for each row is recomputed once a row, which keeps the row's work in one kernel
+        streams = {view for view in value.views() if view.storage and view.footprint == view.size}
+        return len(streams) > 1 or value.cost > _WORTH_RECOMPUTING
+
+    def _home(self, node: Node, suits: Callable[[View], bool] = lambda _: True) -> View:
+        home = self.layout.homes.get(node)
+        return home if home and suits(home) else View.fresh(node.type)
+
+    def _write(self, destination: View, value: Expression, is_output: bool = False) -> View:
+        if destination.size and not (value.form is Form.LOAD and value.view == destination):
+            self.schedule.add(elementwise_loop(destination, value), is_output)
+        return destination
+
+    def stored(self, node: Node, suits: Callable[[View], bool] = lambda _: True) -> View:
+        """A view of the node in memory, writing it there unless it is already, in a form that `suits`."""
+        value = self.values[node]
+        if value.form is Form.LOAD and value.view and value.view.storage and suits(value.view):
+            return value.view
+        view = self._write(self._home(node, suits), value, node in self.outputs)
+        self.values[node] = load(view)
+        return view
+
+    def _contiguous(self, node: Node) -> View:
+        return self.stored(node, lambda view: view.is_contiguous)
+
+    def _expression(self, node: Node) -> Expression:
+        primitive, operands = node.primitive, node.operands
+        if isinstance(primitive, ir.Elementwise):
+            return applied(primitive, node.dtype, [self.values[x] for x in operands], **node.params)
+        if primitive is ir.constant:
+            return Expression(Form.LITERAL, node.dtype, node.params["bits"])
+        if primitive is ir.iota:
+            return load(View.iota(node.size))
+        if move := _movement(node):
+            return self._moved(node, move)
+        if primitive is ir.gather:
+            return self._gather(node)
+        if primitive is ir.scatter:
+            return load(self._scatter(node))
+        if primitive is ir.concat:
+            home, axis = self._home(node), node.params["axis"]
+            for part, start in zip(operands, ir.concat_offsets(operands, axis)):
+                self._write(home.sliced(axis, start, part.shape[axis], 1), self.values[part])
+        elif primitive is ir.unslice:
+            home, (axis, start, step) = self._home(node), (node.params[key] for key in ("axis", "start", "step"))
+            self._write(home, _literal(0, node.dtype))
+            self._write(home.sliced(axis, start, operands[0].shape[axis], step), self.values[operands[0]])
+        elif isinstance(primitive, ir.Reduction):
+            home = self._home(node)
+            for loop in reduction_loops(primitive, home.broadcast(operands[0].shape), self.values[operands[0]]):
+                self.schedule.add(loop)
+        elif primitive is ir.matmul:
+            home = self._home(node)
+            self.schedule.add(product_loop(home, self.stored(operands[0]), self.stored(operands[1])))
+        else:
+            (home,) = self._whole(node)
+        return load(home)
+
+    def _moved(self, node: Node, move: Callable[[View], View | None]) -> Expression:
+        (source,) = node.operands
+        repeats_rows = node.primitive is ir.broadcast and source.shape[-1:] not in ((), (1,))
+        if repeats_rows and self.values[source].cost > 2:
+            self.stored(source)
+        if (moved := self.values[source].moved(move)) is None:
+            moved = load(self._contiguous(source)).moved(move)
+        assert moved
+        return moved
+
+    def _gather(self, node: Node) -> Expression:
+        source, *indices = node.operands
+        if self.values[source].operands and (source.size <= node.size or len(self.values[source].below) > 16):
+            self.stored(source)
+        trailing = (0,) * (source.ndim - len(indices))
+        spread = [
+            self.values[x].moved(lambda view: view.with_axes(node.shape, view.strides + trailing)) for x in indices
+        ]
+        return self.values[source].gathered(list(filter(None, spread)), node.shape)
+
+    def _scatter(self, node: Node) -> View:
+        source, updates, *indices = node.operands
+        home = self._write(self._home(node, lambda view: view.is_contiguous), self.values[source], node in self.outputs)
+        if len(indices) == 1:
+            rows = self._contiguous(indices[0])
+        else:
+            row = self.values[indices[0]]
+            for index, size in zip(indices[1:], node.shape[1:]):
+                scaled = applied(ir.multiply, int64, [row, _literal(size, int64)])
+                row = applied(ir.add, int64, [scaled, self.values[index]])
+            rows = self._write(View.fresh(Type(indices[0].shape, int64)), row)
+        count, width = indices[0].size, math.prod(node.shape[len(indices) :])
+        values = self._contiguous(updates).with_axes((count, width), (width, 1))
+        target = home.with_axes((node.size // width, width), (width, 1))
+        self.schedule.add(Whole(node, [values, rows.with_axes((count,), (1,))], [target]))
+        return home
+
+    def _whole(self, node: Node) -> list[View]:
+        if node.primitive is ir.check_index:
+            operands, results = (
+                [self._contiguous(node.operands[0])],
+                [self._home(node, lambda view: view.is_contiguous)],
+            )
+        else:
+            operands = [self.stored(x) for x in node.operands]
+            results = [self._home(x, lambda view: view.strides[-1] in (0, 1)) for x in node.results or [node]]
+        self.schedule.add(Whole(node, operands, results))
+        self.values.update(zip(node.results, map(load, results)))
+        return results
+
+
+def lower(program: Program, convention: Convention) -> Lowered:
+    lowering = _Lowering(program, convention.donated)
+    numbers = set(lowering.inputs[len(lowering.inputs) - convention.numbers :])
+
+    def is_whole_buffer(view: View) -> bool:
+        return view.is_contiguous and view.covers_storage and view.storage not in numbers
+
+    outputs = [lowering.stored(x, is_whole_buffer).storage if x.size else Storage(0) for x in program.outputs]
+    return Lowered(lowering.schedule.pruned(outputs), lowering.inputs, list(filter(None, outputs)))

@@ -1,0 +1,91 @@
+"""Checking indices, and scattering rows."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tabane.compiler.kernels import Whole
+from tabane.devices.cpu.instructions import compute
+from tabane.devices.cpu.language import Pointer, Value, define, leave, loop, target, vectors, when, where
+from tabane.devices.cpu.launches import Code, Launch, ceil_divide, read
+from tabane.ir.types import DType, float32, int64
+
+
+class _Check(NamedTuple):
+    indices: Any
+    out: Any
+    length: Any
+    low: Any
+    size: Any
+    ignores: Any
+    ignored: Any
+
+
+def generate_check(dtype: DType) -> None:
+    def check(words: Pointer, first: Value, last: Value, scratch: Pointer) -> None:
+        (given, _), lanes = read(_Check, words), target().lanes(int64)
+        for at, mask in vectors(0, given.length, lanes):
+            index = (Pointer.at(given.indices, dtype) + at).load(lanes, mask).astype(int64)
+            ignored = index.equals(given.ignored) & given.ignores.differs(0)
+            bad = ((index < (0 if dtype.kind == "u" else given.low)) | (index >= given.size)) & ~ignored
+            with when((bad if mask is None else bad & mask).any()):
+                leave(1)
+            (Pointer.at(given.out, int64) + at).store(
+                where(ignored, -1, where(index < 0, index + given.size, index)), mask
+            )
+
+    define(check)
+
+
+def check_launch(kernel: Whole) -> Launch:
+    (indices,), (out,), params = kernel.operands, kernel.results, kernel.node.params
+    size, ignore = params["size"], params["ignore"]
+    words = _Check(
+        indices, out, indices.size, -size if params["wrap"] else 0, size, int(ignore is not None), ignore or 0
+    )
+    return Launch(f"check_index {indices.shape}", Code("check", generate_check, (indices.dtype,)), list(words), 1, 0)
+
+
+class _Scatter(NamedTuple):
+    out: Any
+    updates: Any
+    rows: Any
+    length: Any
+    width: Any
+    share: Any
+
+
+def generate_scatter(dtype: DType, mode: str) -> None:
+    lanes = target().lanes(float32)
+
+    def combine(at: Pointer, update: Value, mask: Value | None) -> None:
+        name = {"add": "add", "max": "maximum", "min": "minimum"}.get(mode)
+        at.store(compute(name, at.load(update.lanes, mask), update) if name else update, mask)
+
+    def scatter(words: Pointer, first: Value, last: Value, scratch: Pointer) -> None:
+        """Each task owns a range of rows and applies their updates in order, so there is no race and one result."""
+        given, _ = read(_Scatter, words)
+        out, updates = Pointer.at(given.out, dtype), Pointer.at(given.updates, dtype)
+        for i in loop(0, given.length):
+            row = Pointer.at(given.rows, int64)[i]
+            with when((row >= first * given.share) & (row < last * given.share)):
+                with when(given.width.equals(1)):
+                    combine(out + row, (updates + i).load(1), None)
+                with when(given.width.differs(1)):
+                    for column, mask in vectors(0, given.width, lanes):
+                        combine(
+                            out + row * given.width + column,
+                            (updates + i * given.width + column).load(lanes, mask),
+                            mask,
+                        )
+
+    define(scatter)
+
+
+def scatter_launch(kernel: Whole, threads: int) -> Launch:
+    (updates, rows), (out,), mode = kernel.operands, kernel.results, kernel.node.params["mode"]
+    length, width = updates.shape
+    tasks = threads if width >= 16 else 1  # every task reads every index, which narrow rows cannot repay
+    words = _Scatter(out, updates, rows, length, width, ceil_divide(out.shape[0], tasks))
+    code = Code("scatter", generate_scatter, (out.dtype, mode))
+    return Launch(f"scatter_{mode} {updates.shape}", code, list(words), tasks, updates.size // 4)

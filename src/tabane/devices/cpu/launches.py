@@ -1,0 +1,75 @@
+"""Launches: a kernel with its arguments, which are 64-bit words. Python packs them and generated code reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from tabane.compiler.views import View
+from tabane.devices.cpu.language import Pointer, Value, Variable, loop
+from tabane.ir.types import DType, Shape, int64, uint8
+
+# Scratch memory starts with a tag, which is -1 whenever a thread joins a launch. A kernel can note there what the
+# rest of its scratch holds, so that its next task finds it.
+SCRATCH_HEADER = 64
+
+_Fields = TypeVar("_Fields", bound=tuple[Any, ...])
+
+
+class Code(NamedTuple):
+    """A function, and how to generate the module that defines it: `generator(*arguments)`."""
+
+    function: str
+    generator: Callable[..., None]
+    arguments: tuple[Any, ...] = ()
+
+
+# A View stands for the address of its first element, and a Code for that of its function.
+Word = int | View | Code
+
+
+class Launch(NamedTuple):
+    """`code(words, first task, last task, scratch)` does independent tasks, and returns 0 unless it fails."""
+
+    name: str
+    code: Code
+    words: list[Word]
+    tasks: int
+    work: int  # roughly, its cycles on one core
+    scratch: int = 0  # bytes for each thread
+
+
+def read(fields: type[_Fields], words: Pointer) -> tuple[_Fields, Pointer]:
+    """A NamedTuple's fields from the start of `words`, and the words that follow."""
+    count = len(fields._fields)  # type: ignore[attr-defined]
+    return fields(*(words[i] for i in range(count))), words + count
+
+
+def working_space(scratch: Pointer, dtype: DType) -> Pointer:
+    return (scratch.to(uint8) + SCRATCH_HEADER).to(dtype)
+
+
+def leading_axes(shape: Shape, views: Sequence[View]) -> list[Word]:
+    """The words that `leading_offsets` reads: the axes before the last two, innermost first."""
+    axes = [axis for axis in reversed(range(len(shape) - 2)) if shape[axis] > 1]
+    return [len(axes), *(word for axis in axes for word in (shape[axis], *(view.strides[axis] for view in views)))]
+
+
+def leading_offsets(words: Pointer, index: Value, count: int) -> list[Value]:
+    """Where each of `count` views has matrix number `index`. The number of axes is not part of the code."""
+    rest, offsets = Variable(index), [Variable(0) for _ in range(count)]
+    for axis in loop(0, words[0]):
+        entry = words.to(int64) + 1 + axis * (count + 1)
+        position = rest.value % entry[0]
+        rest.value //= entry[0]
+        for i, offset in enumerate(offsets):
+            offset.value += position * entry[1 + i]
+    return [offset.value for offset in offsets]
+
+
+def ceil_divide(a: Any, b: Any) -> Any:
+    return (a + b - 1) // b
+
+
+def round_up(a: Any, multiple: Any) -> Any:
+    return ceil_divide(a, multiple) * multiple

@@ -1,0 +1,71 @@
+"""The processor that code is generated for, and how many threads to run it on."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from tabane.ir.errors import DeviceError
+from tabane.ir.types import DType
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str  # as LLVM writes them: "+avx2,-avx512f"
+
+    @staticmethod
+    def host() -> Target:
+        try:
+            features = llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # LLVM lists none on some systems; the processor's name then implies them
+            features = ""
+        return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}," in f"{self.features},"
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and not self.has("avx512f") else 32
+
+    @property
+    def instruction_set(self) -> str:
+        if not self.is_x86:
+            return "NEON"
+        return "AVX-512" if self.has("avx512f") else "AVX2" if self.has("avx2") else "SSE"
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+
+def _cpu_quota() -> float:
+    """A container's share of the processors. Threads beyond it would only wait for each other."""
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
+            if quota > 0:
+                return quota / period
+    return math.inf
+
+
+def thread_count() -> int:
+    if setting := os.environ.get("TABANE_NUM_THREADS", "").strip():
+        if not setting.isdecimal() or not 1 <= int(setting) <= 1024:
+            raise DeviceError(f"TABANE_NUM_THREADS must be a whole number from 1 to 1024, got {setting!r}.")
+        return int(setting)
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(min(usable, _cpu_quota())))
