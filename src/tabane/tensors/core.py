@@ -234,7 +234,30 @@ class Tensor:
         return functions.flatten(self)
 
     def repeat(self, repeats: Any, *positional: Any, axis: int | None = None) -> Tensor:
+        if axis is None and not positional and (self.ndim < 2 or not isinstance(repeats, int | np.integer)):
+            raise TypeError(
+                "x.repeat(n) repeats each element in NumPy but the whole tensor in PyTorch; "
+                "use x.repeat(n, axis=0) for the one, or tb.tile(x, n) for the other."
+            )
         return functions.repeat(self, repeats, *positional, axis=axis)
+
+    def take(self, indices: Any, axis: int | None = None) -> Tensor:
+        return functions.take(self, indices, axis)
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+        return functions.diagonal(self, offset, axis1, axis2)
+
+    def trace(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+        return functions.trace(self, offset, axis1, axis2)
+
+    def dot(self, other: Any) -> Tensor:
+        return functions.dot(self, other)
+
+    def norm(self, ord: float | str | None = None, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return functions.norm(self, ord, axis, keepdims=keepdims)
+
+    def argsort(self, *positional: Any, axis: int | None = -1, descending: bool = False) -> Tensor:
+        return functions.argsort(self, *positional, axis=axis, descending=descending)
 
     def sum(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
         return functions.sum(self, axis, dtype, keepdims=keepdims)
@@ -417,6 +440,8 @@ class Tensor:
     expand = _instead("expand", "tb.broadcast_to(x, shape)")
     chunk = _instead("chunk", "tb.split(x, sections, axis)")
     sort = _instead("sort", "tb.sort(x, axis=axis)")
+    nonzero = _instead("nonzero", "tb.nonzero(x), which gives one tensor of indices for each axis")
+    gather = _instead("gather", "tb.take_along_axis(x, indices, axis)")
     clamp = _instead("clamp", "x.clip(min, max)")
     masked_fill = _instead("masked_fill", "tb.where(mask, value, x)")
     numel = _instead("numel", "x.size")

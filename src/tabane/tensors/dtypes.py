@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tabane.ir.errors import DTypeError
@@ -13,14 +14,21 @@ from tabane.ir.types import DTYPES, FLOATS, HALVES, INTEGERS, DType, bool_, floa
 
 def as_dtype(dtype: Any) -> DType:
     try:
-        found = np.dtype(dtype)
-    except TypeError:
-        found = None
-    if found is None or found not in DTYPES:
-        raise DTypeError(
-            f"{dtype!r} is not a supported dtype; use float32, float64, bfloat16, float16, an integer type or bool."
-        )
-    return found
+        found: DType = np.dtype(dtype)
+        if found in DTYPES and dtype is not None:  # NumPy takes None for float64
+            return found
+    except (TypeError, ValueError):
+        pass
+    if isinstance(dtype, int):
+        raise DTypeError(f"{dtype} is not a dtype; a shape is one argument, as in tb.zeros((2, 3)).")
+    raise DTypeError(
+        f"{dtype!r} is not a supported dtype; use float32, float64, bfloat16, float16, an integer type or bool."
+    )
+
+
+def float_info(dtype: DType) -> np.finfo[Any]:
+    """`np.finfo`, for bfloat16 too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def common_dtype(arrays: Collection[DType], numbers: Collection[DType], default_float: DType) -> DType:

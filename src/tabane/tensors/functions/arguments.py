@@ -7,17 +7,33 @@ from collections.abc import Sequence
 from typing import Any
 
 from tabane.ir import Node
-from tabane.ir.errors import ShapeError
-from tabane.ir.types import FLOATS, DType, Shape
+from tabane.ir.errors import DTypeError, ShapeError
+from tabane.ir.types import FLOATS, INTEGERS, DType, Shape, int64
 from tabane.tensors.dtypes import common_dtype
 from tabane.tensors.modes import current_modes
 from tabane.tensors.recording import NumberNode
 
 
+def integer(name: str, given: Any, what: str = "axis") -> int:
+    """A plain int. A rule's static arguments are cache keys, where 1.0 would pass for 1 and a list cannot go."""
+    try:
+        return operator.index(given)
+    except TypeError:
+        raise TypeError(f"{name} needs an integer {what}, got {given!r}.") from None
+
+
+def optional_axis(name: str, axis: Any) -> int | None:
+    return None if axis is None else integer(name, axis)
+
+
+def is_sequence(given: Any) -> bool:
+    return hasattr(given, "__len__") and getattr(given, "ndim", 1) > 0
+
+
 def integers(name: str, given: Any) -> Shape:
     """An integer or a sequence of them as a tuple, which can be a rule's static argument."""
     try:
-        return (operator.index(given),) if not hasattr(given, "__len__") else tuple(map(operator.index, given))
+        return tuple(map(operator.index, given)) if is_sequence(given) else (operator.index(given),)
     except TypeError:
         raise TypeError(f"{name} needs an integer or a sequence of integers, got {given!r}.") from None
 
@@ -29,12 +45,15 @@ def shape_of(name: str, given: Any) -> Shape:
     return shape
 
 
+def size_of(name: str, given: Any, what: str) -> int:
+    if (size := integer(name, given, what)) < 0:
+        raise ShapeError(f"{name} needs a {what} of 0 or more, got {size}.")
+    return size
+
+
 def axis_of(name: str, axis: Any, shape: Shape) -> int:
     """`axis` as a non-negative index into `shape`."""
-    try:
-        index = operator.index(axis)
-    except TypeError:
-        raise TypeError(f"{name} needs an integer axis, got {axis!r}.") from None
+    index = integer(name, axis)
     if not -len(shape) <= index < len(shape):
         valid = f"from {-len(shape)} to {len(shape) - 1}" if shape else "that exists"
         raise ShapeError(f"{name} needs an axis {valid}, got axis {index} for shape {shape}.")
@@ -49,10 +68,10 @@ def axes_of(name: str, axes: Sequence[int] | None, shape: Shape) -> Shape:
     return found
 
 
-def refuse_positional(name: str, positional: tuple[Any, ...], other: str) -> None:
+def refuse_positional(name: str, positional: tuple[Any, ...], other: str, operands: str = "x") -> None:
     """Where NumPy and PyTorch give a second positional argument different meanings, neither is guessed."""
     if positional:
-        raise TypeError(f"{name} takes its axis by keyword only, as in {name}(x, axis=0); {other}.")
+        raise TypeError(f"{name} takes its axis by keyword only, as in {name}({operands}, axis=0); {other}.")
 
 
 def result_dtype(*operands: Node, floating: bool = False) -> DType:
@@ -66,3 +85,23 @@ def result_dtype(*operands: Node, floating: bool = False) -> DType:
 def promoted(*operands: Node, floating: bool = False) -> list[Node]:
     dtype = result_dtype(*operands, floating=floating)
     return [x.astype(dtype) for x in operands]
+
+
+def offset_of(name: str, what: str, x: Node) -> Node:
+    """An operand that must be one integer, as int64."""
+    if x.shape or x.dtype not in INTEGERS:
+        raise DTypeError(f"{name} needs an integer {what}, got {x.type}.")
+    return x.astype(int64)
+
+
+def stored_in(name: str, value: Node, x: Node) -> Node:
+    """`value` in the dtype of `x`, whose elements it is about to join."""
+    if value.dtype in FLOATS and x.dtype not in FLOATS:
+        raise DTypeError(f"{name} would cut floats down to {x.dtype}; convert one side with astype().")
+    return value.astype(x.dtype)
+
+
+def along(name: str, x: Node, axis: int | None) -> tuple[Node, int]:
+    """The operand and the non-negative axis of a function that flattens its operand when the axis is None."""
+    (x,) = promoted(x)
+    return (x.reshape(x.size), 0) if axis is None else (x, axis_of(name, axis, x.shape))

@@ -11,13 +11,13 @@ import numpy as np
 from tabane import ir
 from tabane.devices import get_device
 from tabane.ir import Node
-from tabane.ir.errors import DeviceError, DTypeError
+from tabane.ir.errors import DeviceError, DTypeError, ShapeError
 from tabane.ir.types import FLOATS, INTEGERS, DType, Shape, float64, int64
 from tabane.runtime.device import Device
 from tabane.tensors import modes, variables
 from tabane.tensors.core import Tensor
 from tabane.tensors.dtypes import as_dtype
-from tabane.tensors.functions.arguments import result_dtype, shape_of
+from tabane.tensors.functions.arguments import integer, result_dtype, shape_of, size_of
 from tabane.tensors.modes import current_modes
 from tabane.tensors.numbers import TracedNumber
 from tabane.tensors.operands import as_value, holds_tensors, host_array, upload
@@ -38,6 +38,10 @@ def float_or(dtype: Any) -> DType:
     return current_modes().float_dtype if dtype is None else as_dtype(dtype)
 
 
+def optional_dtype(dtype: Any) -> DType | None:
+    return None if dtype is None else as_dtype(dtype)
+
+
 def tensor(data: Any, dtype: Any = None, device: Place = None, requires_grad: bool = False) -> Tensor:
     """A copy of `data`. Python floats and float64 arrays become float32, unless `dtype` says otherwise."""
     if isinstance(data, Tensor) or type(data) is TracedNumber or holds_tensors(data):
@@ -45,8 +49,8 @@ def tensor(data: Any, dtype: Any = None, device: Place = None, requires_grad: bo
     else:
         array = host_array(data)
         dtype = float_or(dtype) if dtype is not None or array.dtype == float64 else array.dtype
-        if dtype in INTEGERS and array.dtype in INTEGERS and not isinstance(data, np.ndarray | np.generic):
-            np.asarray(data, dtype)  # raises OverflowError for a Python integer that does not fit
+        if dtype in INTEGERS and isinstance(data, int | list | tuple | range):
+            array = np.asarray(data, dtype)  # exact, and raises OverflowError for a Python integer that does not fit
         x = wrap(upload(array, dtype, current_modes().device if device is None else get_device(device)))
     return variables.Leaf(x) if requires_grad else x
 
@@ -101,15 +105,20 @@ def ones(shape: Any, dtype: Any = None, device: Place = None) -> Tensor:
     return created(_filled, (), device, shape_of("ones", shape), 1, float_or(dtype))
 
 
+def operand(x: Any, dtype: DType | None, device: Place) -> Any:
+    """A number as it is. Anything else as a Tensor of `dtype`, so that float64 data is not rounded on the way."""
+    return x if isinstance(x, int | float | np.generic) else asarray(x, dtype, device)
+
+
 def _full(value: Node, shape: Shape, dtype: DType | None) -> Node:
+    if ir.broadcast_shapes("full", value.shape, shape) != shape:
+        raise ShapeError(f"full needs a value that broadcasts to {shape}, got {value.shape}.")
     return ir.broadcast(value.astype(result_dtype(value) if dtype is None else dtype), shape=shape)
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, device: Place = None) -> Tensor:
-    if dtype is not None:
-        dtype = as_dtype(dtype)
-        fill_value = tensor(fill_value, dtype, device) if isinstance(fill_value, np.ndarray) else fill_value
-    return created(_full, (fill_value,), device, shape_of("full", shape), dtype)
+    dtype = optional_dtype(dtype)
+    return created(_full, (operand(fill_value, dtype, device),), device, shape_of("full", shape), dtype)
 
 
 def _filled_like(like: Node, value: int, dtype: DType) -> Node:
@@ -151,13 +160,33 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, devic
     if stop is None:
         start, stop = 0, start
     start, stop, step = (x.item() if isinstance(x, Tensor | np.generic) else x for x in (start, stop, step))
-    if step == 0:
-        raise ValueError("arange needs a step other than 0.")
+    if step == 0 or not all(abs(x) < math.inf for x in (start, stop, step)):
+        raise ValueError(f"arange needs finite bounds and a step other than 0, got {start}, {stop} and {step}.")
     if any(isinstance(x, float) for x in (start, stop, step)):
         start, count = start + 0.0, math.ceil((stop - start) / step)
     else:
         count = operator.index(-((start - stop) // step))
-    return created(_arange, (start, step), device, max(count, 0), None if dtype is None else as_dtype(dtype))
+    return created(_arange, (start, step), device, max(count, 0), optional_dtype(dtype))
+
+
+def _linspace(start: Node, stop: Node, count: int, endpoint: bool, dtype: DType | None) -> Node:
+    dtype = result_dtype(start, stop, floating=True) if dtype is None else dtype
+    each = ir.broadcast_shapes("linspace", start.shape, stop.shape)
+    start, stop = start.astype(float64), stop.astype(float64)
+    steps = ir.iota(size=count).reshape(count, *(1,) * len(each))
+    points = start + steps.astype(float64) * ((stop - start) / max(count - endpoint, 1))
+    if endpoint and count > 1:
+        points = ir.where(ir.equal(steps, count - 1), stop, points)
+    return (ir.floor(points) if dtype in INTEGERS else points).astype(dtype)
+
+
+def linspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, dtype: Any = None, device: Place = None
+) -> Tensor:
+    """`num` evenly spaced points along a new first axis. With `endpoint`, the last is exactly `stop`."""
+    dtype = optional_dtype(dtype)
+    bounds = tuple(operand(x, None if dtype is None else float64, device) for x in (start, stop))
+    return created(_linspace, bounds, device, size_of("linspace", num, "count"), bool(endpoint), dtype)
 
 
 def _one_hot(indices: Node, classes: int, dtype: DType, ignore: int | None) -> Node:
@@ -169,5 +198,5 @@ def _one_hot(indices: Node, classes: int, dtype: DType, ignore: int | None) -> N
 
 def one_hot(indices: Any, num_classes: int, dtype: Any = None, *, ignore: int | None = None) -> Tensor:
     """A new last axis that is 1 at each index. Indices out of range raise; `ignore` gives a row of zeros."""
-    (classes,) = shape_of("one_hot", num_classes)
-    return apply(_one_hot, (indices,), classes, float_or(dtype), ignore)
+    ignore = None if ignore is None else integer("one_hot", ignore, "index to ignore")
+    return apply(_one_hot, (indices,), size_of("one_hot", num_classes, "number of classes"), float_or(dtype), ignore)

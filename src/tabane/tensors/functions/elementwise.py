@@ -11,7 +11,9 @@ from tabane import ir
 from tabane.ir import Node
 from tabane.ir.types import FLOATS, INTEGERS, bool_, float64, int64, uint64, widened
 from tabane.tensors.core import Tensor
-from tabane.tensors.functions.arguments import promoted, result_dtype
+from tabane.tensors.dtypes import float_info
+from tabane.tensors.functions.arguments import integer, promoted, result_dtype
+from tabane.tensors.functions.creation import asarray
 from tabane.tensors.recording import NumberNode, apply
 
 Rule = Callable[..., Node]
@@ -31,8 +33,12 @@ def unary(name: str, rule: Rule) -> Unary:
 
 
 def binary(name: str, rule: Rule) -> Binary:
-    rule = _named(name, lambda a, b, rule=rule: rule(a, b))
-    function: Binary = _named(name, lambda a, b, /: apply(rule, (a, b)))
+    def checked(a: Node, b: Node) -> Node:
+        ir.broadcast_shapes(name, a.shape, b.shape)  # so that the error names this function, not one of its parts
+        return rule(a, b)
+
+    _named(name, checked)
+    function: Binary = _named(name, lambda a, b, /: apply(checked, (a, b)))
     return function
 
 
@@ -51,9 +57,16 @@ def floating(compute: Rule) -> Rule:
 
 
 def _comparison(compare: Rule) -> Rule:
+    """Integers compare by value, even where no dtype holds both or a Python number does not fit the other's."""
+
     def rule(a: Node, b: Node) -> Node:
         dtypes = {a.dtype, b.dtype}
-        if dtypes <= INTEGERS - {uint64} and NumberNode in (type(a), type(b)):  # the number need not fit the dtype
+        if uint64 in dtypes and any(dtype.kind == "i" for dtype in dtypes):
+            negative = (b if a.dtype == uint64 else a) < 0
+            by_sign = compare(*(ir.full((), x.dtype == uint64, int64) for x in (a, b)))
+            bits = (x if x.dtype == uint64 else ir.bitcast(x.astype(int64), dtype=uint64) for x in (a, b))
+            return ir.where(negative, by_sign, compare(*bits))
+        if dtypes <= INTEGERS and NumberNode in (type(a), type(b)):
             return compare(a.astype(int64), b.astype(int64))
         return compare(*promoted(a, b))
 
@@ -69,14 +82,35 @@ def _rounding(compute: Rule) -> Rule:
 
 
 def _classify(test: Rule) -> Rule:
-    return lambda x: test(*promoted(x, floating=True))
+    return lambda x: test(*promoted(x) if x.dtype in FLOATS else [ir.full(x.shape, 0, float64)])
+
+
+def _is_infinite(x: Node) -> Node:
+    return ir.equal(ir.absolute(x), math.inf)
+
+
+def safe_sqrt(x: Node) -> Node:
+    """A square root whose gradient at 0 is 0, not infinite."""
+    zero = ir.equal(x, 0)
+    return ir.where(zero, 0, ir.sqrt(ir.where(zero, 1, x)))
+
+
+def _hypot(a: Node, b: Node) -> Node:
+    # Scaling by a power of two is exact, and keeps the squares from overflowing or vanishing.
+    exponents = float_info(a.dtype).maxexp
+    limit, factor = 2.0 ** (exponents * 4 // 10), 2.0 ** (exponents * 7 // 10)
+    larger = ir.maximum(ir.absolute(a), ir.absolute(b))
+    scale = ir.where(larger > limit, 1 / factor, ir.where(larger < 1 / limit, factor, ir.full_like(larger, 1)))
+    x, y = a * scale, b * scale
+    return ir.where(_is_infinite(a) | _is_infinite(b), math.inf, safe_sqrt(x * x + y * y) / scale)
 
 
 def _logaddexp(a: Node, b: Node) -> Node:
-    # With equal operands, which covers two infinities, the average carries the gradient to both.
-    same, top = ir.equal(a, b), ir.maximum(a, b)
-    gap = ir.where(same & ir.equal(ir.absolute(a), math.inf), 0, ir.minimum(a, b) - top)
-    return top + ir.log1p(ir.exp(gap))
+    # Not `maximum`, which would share the gradient at a tie and so lose the second derivative there.
+    top, other = ir.where(a < b, b, a), ir.where(a < b, a, b)
+    gap = ir.where(ir.equal(a, b) & _is_infinite(a), 0, other - top)
+    total = top + ir.log1p(ir.exp(gap))
+    return ir.where(ir.equal(total, -math.inf), -math.inf, total)  # with no gradient, as in logsumexp
 
 
 add = binary("add", arithmetic(ir.add))
@@ -90,6 +124,7 @@ maximum = binary("maximum", arithmetic(ir.maximum))
 minimum = binary("minimum", arithmetic(ir.minimum))
 copysign = binary("copysign", floating(ir.copysign))
 arctan2 = binary("arctan2", floating(ir.arctan2))
+hypot = binary("hypot", floating(_hypot))
 logaddexp = binary("logaddexp", floating(_logaddexp))
 
 equal = binary("equal", _comparison(ir.equal))
@@ -120,7 +155,7 @@ ceil = unary("ceil", _rounding(ir.ceil))
 trunc = unary("trunc", _rounding(ir.trunc))
 rint = unary("rint", _rounding(ir.rint))
 isnan = unary("isnan", _classify(ir.is_nan))
-isinf = unary("isinf", _classify(lambda x: ir.equal(ir.absolute(x), math.inf)))
+isinf = unary("isinf", _classify(_is_infinite))
 isfinite = unary("isfinite", _classify(lambda x: ir.absolute(x) < math.inf))
 
 reciprocal = unary("reciprocal", floating(lambda x: 1 / x))
@@ -186,7 +221,7 @@ _CHEAP_POWERS = (2, 3, 0.5, -0.5, -1, -2, 1, 4)
 
 def power(base: Any, exponent: Any, /) -> Tensor:
     if isinstance(exponent, int | float) and (
-        exponent in _CHEAP_POWERS or (isinstance(exponent, int) and exponent < 0 and _is_integer(base))
+        exponent in _CHEAP_POWERS or (isinstance(exponent, int) and exponent <= 64 and _is_integer(base))
     ):
         return apply(_fixed_power, (base,), exponent, isinstance(exponent, float))
     return _power(base, exponent)
@@ -206,25 +241,90 @@ def where(condition: Any, a: Any, b: Any, /) -> Tensor:
     return apply(_where, (condition, a, b))
 
 
-# At a bound the gradient goes wholly to `x`, as in PyTorch.
-_at_least = binary("clip", arithmetic(lambda x, low: ir.where((x < low) | ir.is_nan(low), low, x)))
-_at_most = binary("clip", arithmetic(lambda x, high: ir.where((x > high) | ir.is_nan(high), high, x)))
-_same = unary("clip", arithmetic(lambda x: x))
+def _clip(x: Node, *arguments: Any) -> Node:
+    bounds: list[Node]
+    *bounds, has_min = arguments
+    ir.broadcast_shapes("clip", x.shape, *(bound.shape for bound in bounds))
+    dtype = result_dtype(x, *bounds)
+    x = x.astype(dtype)
+    for bound, is_min in zip(bounds, (has_min, False)):
+        bound = bound.astype(dtype)
+        x = ir.where((x < bound if is_min else x > bound) | ir.is_nan(bound), bound, x)
+    return x
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
-    clipped = _same(x) if min is None else _at_least(x, min)
-    return clipped if max is None else _at_most(clipped, max)
+    """Limits `x` to [min, max]. At a bound the gradient goes wholly to `x`, as in PyTorch."""
+    return apply(_clip, [x, *(bound for bound in (min, max) if bound is not None)], min is not None)
 
 
 def _round(x: Node, decimals: int) -> Node:
     if x.dtype not in FLOATS and decimals >= 0:
         return promoted(x)[0]
     dtype = result_dtype(x)
-    wide, scale = x.astype(widened(dtype) if dtype in FLOATS else float64), 10.0 ** math.fabs(decimals)
-    return (ir.rint(wide * scale) / scale if decimals >= 0 else ir.rint(wide / scale) * scale).astype(dtype)
+    wide = x.astype(widened(dtype) if dtype in FLOATS else float64)
+    scale: float = 10.0 ** math.fabs(decimals)
+    if decimals < 0:
+        return (ir.rint(wide / scale) * scale).astype(dtype)
+    scaled = wide * scale
+    overflows = _is_infinite(scaled)  # a number so large has no decimals to lose
+    return ir.where(overflows, wide, ir.rint(scaled) / scale).astype(dtype)
 
 
 def round(x: Any, /, decimals: int = 0) -> Tensor:
     """Rounds halves to the even neighbour, as NumPy does."""
-    return apply(_round, (x,), operator.index(decimals))
+    return apply(_round, (x,), integer("round", decimals, "number of decimals"))
+
+
+def _nan_to_num(x: Node, nan: Node, posinf: Node, neginf: Node) -> Node:
+    ir.broadcast_shapes("nan_to_num", x.shape, nan.shape, posinf.shape, neginf.shape)
+    for test, value in ((ir.is_nan(x), nan), (ir.equal(x, math.inf), posinf), (ir.equal(x, -math.inf), neginf)):
+        x = ir.where(test, value.astype(x.dtype), x)
+    return x
+
+
+def nan_to_num(x: Any, /, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    """Replaces NaN and the infinities; the latter, by default, with the dtype's largest finite values."""
+    x = asarray(x)
+    if x.dtype not in FLOATS:
+        return asarray(x, x.dtype)
+    top = float(float_info(x.dtype).max)
+    return apply(_nan_to_num, (x, nan, top if posinf is None else posinf, -top if neginf is None else neginf))
+
+
+def _isclose(a: Node, b: Node, rtol: Node, atol: Node, equal_nan: bool) -> Node:
+    ir.broadcast_shapes("isclose", a.shape, b.shape, rtol.shape, atol.shape)
+    a, b = promoted(a, b) if FLOATS & {a.dtype, b.dtype} else (a.astype(float64), b.astype(float64))
+    a, b, rtol, atol = (x.astype(widened(a.dtype)) for x in (a, b, rtol, atol))
+    close = ir.equal(a, b) | ((ir.absolute(a - b) <= atol + rtol * ir.absolute(b)) & ~_is_infinite(b))
+    return close | (ir.is_nan(a) & ir.is_nan(b)) if equal_nan else close
+
+
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Where |a - b| <= atol + rtol * |b|."""
+    return apply(_isclose, (a, b, rtol, atol), bool(equal_nan))
+
+
+def _everywhere(x: Node) -> Node:
+    return ir.reduce_prod(x, axes=tuple(range(x.ndim))).reshape()
+
+
+def _allclose(*arguments: Any) -> Node:
+    return _everywhere(_isclose(*arguments))
+
+
+def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Whether `isclose` holds everywhere, as a bool scalar that `if` and `assert` can read."""
+    return apply(_allclose, (a, b, rtol, atol), bool(equal_nan))
+
+
+def _array_equal(a: Node, b: Node, equal_nan: bool) -> Node:
+    if a.shape != b.shape:
+        return ir.full((), False, bool_)
+    same = _comparison(ir.equal)(a, b)
+    return _everywhere(same | (ir.is_nan(a) & ir.is_nan(b)) if equal_nan else same)
+
+
+def array_equal(a: Any, b: Any, equal_nan: bool = False) -> Tensor:
+    """Whether the shapes and all the elements are equal, as a bool scalar that `if` and `assert` can read."""
+    return apply(_array_equal, (a, b), bool(equal_nan))

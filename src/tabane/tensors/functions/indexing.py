@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,12 +10,11 @@ import numpy as np
 
 from tabane import ir
 from tabane.ir import Node
-from tabane.ir.errors import DTypeError, ShapeError
-from tabane.ir.types import FLOATS, INTEGERS, Shape, bool_, int64
+from tabane.ir.errors import ShapeError
+from tabane.ir.types import INTEGERS, Shape, bool_, int64
 from tabane.tensors.core import Tensor
-from tabane.tensors.functions.arguments import axis_of, result_dtype
+from tabane.tensors.functions.arguments import along, optional_axis, stored_in
 from tabane.tensors.functions.creation import asarray, tensor
-from tabane.tensors.functions.shapes import flatten
 from tabane.tensors.operands import holds_tensors, host_array
 from tabane.tensors.recording import apply
 
@@ -48,13 +46,18 @@ def _window(item: slice, size: int, operands: list[Any]) -> Window:
     return Window(None, length, step)
 
 
+def index_operand(indices: Any) -> Any:
+    """An empty list holds integers, though NumPy would make floats of it."""
+    return np.zeros(0, int64) if isinstance(indices, list | tuple | range) and not indices else indices
+
+
 def _as_index(item: Any) -> Any:
     if isinstance(item, bool | np.bool_):
         raise IndexError("True and False are not indices; use an integer, or None for a new axis.")
     if isinstance(item, list | tuple | range):
         if holds_tensors(item):
             return asarray(item)
-        return host_array(item) if len(item) else np.zeros(0, int64)
+        return host_array(index_operand(item))
     if not isinstance(item, Tensor | np.ndarray | np.integer | int | slice) and item not in (None, ...):
         raise IndexError(f"an index is an integer, a slice, None, ..., or an integer or bool array; got {item!r}.")
     return item
@@ -103,6 +106,8 @@ def _parse(shape: Shape, index: Any) -> tuple[Layout, list[Any]]:
 def checked(name: str, index: Node, size: int, wrap: bool = True) -> Node:
     if index.dtype not in INTEGERS:
         raise IndexError(f"{name} needs integer indices, got {index.dtype}; convert them with astype(tb.int64).")
+    if index.size and not size:
+        raise IndexError(f"{name} got {index.size} indices for an axis of size 0, where every index is out of range.")
     return ir.check_index(index, size=size, wrap=wrap, ignore=None)
 
 
@@ -162,11 +167,10 @@ _COMBINE: dict[str, Callable[[Node, Node], Node]] = {
 
 
 def _fitted(update: Node, x: Node, shape: Shape, mode: str) -> Node:
-    if result_dtype(x, update) in FLOATS and x.dtype not in FLOATS:
-        raise DTypeError(f"at[...].{mode} would cut floats down to {x.dtype}; convert one side with astype().")
+    update = stored_in(f"at[...].{mode}", update, x)
     extra = max(update.ndim - len(shape), 0)
     try:
-        return ir.broadcast(update.astype(x.dtype).reshape(*update.shape[extra:]), shape=shape)
+        return ir.broadcast(update.reshape(*update.shape[extra:]), shape=shape)
     except ShapeError:
         raise ShapeError(
             f"at[...].{mode} needs a value that broadcasts to the indexed shape {shape}, got {update.shape}."
@@ -207,6 +211,8 @@ def _masked_at(x: Node, update: Node, mask: Node, mode: str) -> Node:
 class Indexer:
     """`x.at`, and `x.at[index]`. With repeated indices, `add`, `max` and `min` apply every update; `set` the last."""
 
+    __iter__ = None  # every integer is a valid key, so iterating would never end
+
     def __init__(self, x: Tensor, index: Any = ...) -> None:
         self._x, self._index = x, index
 
@@ -235,16 +241,14 @@ class Indexer:
         return self._update(value, "min")
 
 
-def _take(x: Node, indices: Node, axis: int, wrap: bool) -> Node:
-    axis = axis_of("take", axis, x.shape)
+def _take(x: Node, indices: Node, axis: int | None, wrap: bool) -> Node:
+    x, axis = along("take", x, axis)
     return gathered(x, (axis,), [checked("take", indices, x.shape[axis], wrap)], axis)
 
 
 def take(x: Any, indices: Any, axis: int | None = None, *, allow_negative: bool = True) -> Tensor:
     """The slices at `indices` along `axis`. Negative indices count from the end, or raise if not allowed."""
-    if isinstance(indices, list | tuple) and not indices:
-        indices = tensor([], int64)
-    return apply(_take, (flatten(x) if axis is None else x, indices), operator.index(axis or 0), allow_negative)
+    return apply(_take, (x, index_operand(indices)), optional_axis("take", axis), bool(allow_negative))
 
 
 def along_axis(x: Node, indices: Node, axis: int) -> Node:
@@ -259,12 +263,22 @@ def along_axis(x: Node, indices: Node, axis: int) -> Node:
     )
 
 
-def _take_along_axis(x: Node, indices: Node, axis: int) -> Node:
+def _take_along_axis(x: Node, indices: Node, axis: int | None) -> Node:
+    x, axis = along("take_along_axis", x, axis)
     if x.ndim != indices.ndim:
         raise ShapeError(f"take_along_axis needs indices with as many axes as x, got {indices.shape} for {x.shape}.")
-    axis = axis_of("take_along_axis", axis, x.shape)
     return along_axis(x, checked("take_along_axis", indices, x.shape[axis]), axis)
 
 
 def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tensor:
-    return apply(_take_along_axis, (flatten(x) if axis is None else x, indices), axis or 0)
+    return apply(_take_along_axis, (x, indices), optional_axis("take_along_axis", axis))
+
+
+def nonzero(x: Any) -> tuple[Tensor, ...]:
+    """For each axis, the indices of the elements that are not 0. It reads `x`, since their number is a shape."""
+    x = asarray(x)
+    if x.batch_size is not None:
+        raise ShapeError("nonzero with a hidden batch would give each example its own length; use x.unbatched().")
+    if not x.shape:
+        raise ShapeError("nonzero needs at least one axis, got a scalar; use x != 0.")
+    return tuple(tensor(indices, int64, x.device) for indices in np.nonzero(np.asarray(x)))

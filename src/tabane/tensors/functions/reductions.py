@@ -10,10 +10,21 @@ from typing import Any
 from tabane import ir
 from tabane.ir import Node
 from tabane.ir.errors import ShapeError
-from tabane.ir.types import FLOATS, DType, Shape, bool_, int64, uint64, widened
+from tabane.ir.types import FLOATS, DType, Shape, bool_, float64, int64, uint64, widened
 from tabane.tensors.core import Axes, Tensor
-from tabane.tensors.dtypes import as_dtype
-from tabane.tensors.functions.arguments import axes_of, axis_of, integers, promoted, refuse_positional, result_dtype
+from tabane.tensors.functions.arguments import (
+    along,
+    axes_of,
+    integer,
+    integers,
+    optional_axis,
+    promoted,
+    refuse_positional,
+    result_dtype,
+    size_of,
+)
+from tabane.tensors.functions.creation import asarray, optional_dtype
+from tabane.tensors.functions.elementwise import safe_sqrt
 from tabane.tensors.recording import apply
 
 
@@ -30,49 +41,54 @@ def reduced(fold: Callable[..., Node], x: Any, axis: Axes, keepdims: bool, *opti
             f"{fold.__name__.strip('_')} works on each example, and these {x.batch_size} are scalars already; "
             "to reduce over the hidden batch use batch_mean() or batch_sum()."
         )
-    axes = None if axis is None else (axis,) if type(axis) is int else integers("axis", axis)
+    axes = None if axis is None else (axis,) if type(axis) is int else integers(fold.__name__.strip("_"), axis)
     return apply(_reduce, (x,), fold, axes, bool(keepdims), *options)
 
 
-def _optional(dtype: Any) -> str | None:
-    # By name, because a dtype compares equal to None when it is float64.
-    return None if dtype is None else as_dtype(dtype).name
+def _reduced_as(fold: Callable[..., Node], x: Any, axis: Axes, keepdims: bool, dtype: Any) -> Tensor:
+    dtype = optional_dtype(dtype)
+    if dtype is not None and dtype == float64:  # host data must not pass through the default float
+        x = asarray(x, dtype)
+    return reduced(fold, x, axis, keepdims, dtype)
 
 
-def _total_dtype(x: Node, dtype: str | None) -> DType:
-    return as_dtype(dtype) if dtype else x.dtype if x.dtype in FLOATS else uint64 if x.dtype.kind == "u" else int64
+def total_dtype(x: Node, dtype: DType | None = None) -> DType:
+    """The dtype of a sum or product of the elements of `x`."""
+    if dtype is not None:
+        return dtype
+    return x.dtype if x.dtype in FLOATS else uint64 if x.dtype.kind == "u" else int64
 
 
-def _sum(x: Node, axes: Shape, dtype: str | None) -> Node:
-    total = _total_dtype(x, dtype)
+def _sum(x: Node, axes: Shape, dtype: DType | None) -> Node:
+    total = total_dtype(x, dtype)
     return ir.reduce_sum(x.astype(widened(total)), axes=axes).astype(total)
 
 
 def sum(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    return reduced(_sum, x, axis, keepdims, _optional(dtype))
+    return _reduced_as(_sum, x, axis, keepdims, dtype)
 
 
-def _prod(x: Node, axes: Shape, dtype: str | None) -> Node:
-    total = _total_dtype(x, dtype)
+def _prod(x: Node, axes: Shape, dtype: DType | None) -> Node:
+    total = total_dtype(x, dtype)
     return ir.reduce_prod(x.astype(widened(total)), axes=axes).astype(total)
 
 
 def prod(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    return reduced(_prod, x, axis, keepdims, _optional(dtype))
+    return _reduced_as(_prod, x, axis, keepdims, dtype)
 
 
 def _count(x: Node, axes: Shape) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def _mean(x: Node, axes: Shape, dtype: str | None = None) -> Node:
-    result = as_dtype(dtype) if dtype else result_dtype(x, floating=True)
+def _mean(x: Node, axes: Shape, dtype: DType | None = None) -> Node:
+    result = result_dtype(x, floating=True) if dtype is None else dtype
     working = widened(result if result in FLOATS else result_dtype(x, floating=True))
     return (ir.reduce_sum(x.astype(working), axes=axes) / _count(x, axes)).astype(result)
 
 
 def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    return reduced(_mean, x, axis, keepdims, _optional(dtype))
+    return _reduced_as(_mean, x, axis, keepdims, dtype)
 
 
 def in_float32(fold: Callable[..., Node]) -> Callable[..., Node]:
@@ -82,7 +98,7 @@ def in_float32(fold: Callable[..., Node]) -> Callable[..., Node]:
         dtype = result_dtype(x, floating=True)
         return fold(x.astype(widened(dtype)), *args).astype(dtype)
 
-    wide.__name__ = fold.__name__
+    wide.__name__, wide.__doc__ = fold.__name__, fold.__doc__
     return wide
 
 
@@ -94,12 +110,6 @@ def _var(x: Node, axes: Shape, ddof: int) -> Node:
 
 def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     return reduced(_var, x, axis, keepdims, ddof)
-
-
-def safe_sqrt(x: Node) -> Node:
-    """A square root whose gradient at 0 is 0, not infinite."""
-    zero = ir.equal(x, 0)
-    return ir.where(zero, 0, ir.sqrt(ir.where(zero, 1, x)))
 
 
 @in_float32
@@ -130,6 +140,9 @@ def min(x: Any, *positional: Any, axis: Axes = None, keepdims: bool = False) -> 
 
 
 def _position_of(extremum: ir.Reduction, x: Node, axes: Shape) -> Node:
+    if not _count(x, axes):
+        name = extremum.name.replace("reduce_", "arg")
+        raise ShapeError(f"{name} needs at least one element, got shape {x.shape} with axes {axes}.")
     if len(axes) == 1:
         return ir.first_position(x, extremum(x, axes=axes), axes[0])
     return _position_of(extremum, x.reshape(x.size), (0,)).reshape(*(1,) * x.ndim)
@@ -143,18 +156,12 @@ def _argmin(x: Node, axes: Shape) -> Node:
     return _position_of(ir.reduce_min, x, axes)
 
 
-def _single(name: str, axis: Any) -> int | None:
-    if isinstance(axis, tuple | list):
-        raise TypeError(f"{name} needs one axis or None, got {axis}.")
-    return None if axis is None else integers(name, axis)[0]
-
-
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    return reduced(_argmax, x, _single("argmax", axis), keepdims)
+    return reduced(_argmax, x, optional_axis("argmax", axis), keepdims)
 
 
 def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    return reduced(_argmin, x, _single("argmin", axis), keepdims)
+    return reduced(_argmin, x, optional_axis("argmin", axis), keepdims)
 
 
 def _any(x: Node, axes: Shape) -> Node:
@@ -171,6 +178,14 @@ def _all(x: Node, axes: Shape) -> Node:
 
 def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return reduced(_all, x, axis, keepdims)
+
+
+def _count_nonzero(x: Node, axes: Shape) -> Node:
+    return _sum(x.astype(bool_), axes, int64)
+
+
+def count_nonzero(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return reduced(_count_nonzero, x, axis, keepdims)
 
 
 def _peak(x: Node, axes: Shape) -> Node:
@@ -220,15 +235,29 @@ def log_softmax(x: Any, axis: Axes = -1) -> Tensor:
 
 
 def _running(x: Node, primitive: ir.Primitive, axis: int | None) -> Node:
-    (x,) = promoted(x)
-    dtype = _total_dtype(x, None)
-    x = x.reshape(x.size) if axis is None else x
-    return primitive(x.astype(widened(dtype)), axis=axis_of(primitive.name, axis or 0, x.shape)).astype(dtype)
+    x, axis = along(primitive.name, x, axis)
+    dtype = total_dtype(x)
+    return primitive(x.astype(widened(dtype)), axis=axis).astype(dtype)
 
 
 def cumsum(x: Any, axis: int | None = None) -> Tensor:
-    return apply(_running, (x,), ir.cumsum, _single("cumsum", axis))
+    return apply(_running, (x,), ir.cumsum, optional_axis("cumsum", axis))
 
 
 def cumprod(x: Any, axis: int | None = None) -> Tensor:
-    return apply(_running, (x,), ir.cumprod, _single("cumprod", axis))
+    return apply(_running, (x,), ir.cumprod, optional_axis("cumprod", axis))
+
+
+def _diff(x: Node, order: int, axis: int) -> Node:
+    x, axis = along("diff", x, axis)
+    dtype = x.dtype
+    x = x.astype(widened(dtype))
+    for _ in range(builtins.min(order, x.shape[axis])):
+        earlier, later = (ir.slice(x, axis=axis, start=at, count=x.shape[axis] - 1, step=1) for at in (0, 1))
+        x = later ^ earlier if dtype == bool_ else later - earlier
+    return x.astype(dtype)
+
+
+def diff(x: Any, n: int = 1, axis: int = -1) -> Tensor:
+    """The differences between neighbours, taken `n` times. It undoes `cumsum`."""
+    return apply(_diff, (x,), size_of("diff", n, "number of differences"), integer("diff", axis))

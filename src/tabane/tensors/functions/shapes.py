@@ -12,7 +12,7 @@ from tabane.ir import Node
 from tabane.ir.errors import ShapeError
 from tabane.ir.types import Shape
 from tabane.tensors.core import Axes, Tensor
-from tabane.tensors.functions.arguments import axes_of, axis_of, integers, promoted, shape_of
+from tabane.tensors.functions.arguments import axes_of, axis_of, integer, integers, is_sequence, promoted, shape_of
 from tabane.tensors.functions.creation import asarray
 from tabane.tensors.recording import apply, apply_many, wrap
 
@@ -40,7 +40,11 @@ def _flatten(x: Node, start: int, end: int) -> Node:
 
 def flatten(x: Any, start: int = 0, end: int = -1) -> Tensor:
     """Merges the axes from `start` to `end`; by default, all."""
-    return apply(_flatten, (x,), start, end)
+    return apply(_flatten, (x,), integer("flatten", start), integer("flatten", end))
+
+
+def ravel(x: Any) -> Tensor:
+    return flatten(x)
 
 
 def _transpose(x: Node, axes: Shape | None) -> Node:
@@ -50,7 +54,10 @@ def _transpose(x: Node, axes: Shape | None) -> Node:
     return ir.transpose(*promoted(x), axes=order)
 
 
-def transpose(x: Any, axes: Axes = None) -> Tensor:
+def transpose(x: Any, axes: Axes = None, *positional: Any) -> Tensor:
+    """Permutes all the axes; by default, reverses them."""
+    if positional:
+        raise TypeError("transpose takes one permutation of all axes, as in NumPy; to exchange two use tb.swapaxes.")
     return apply(_transpose, (x,), None if axes is None else integers("transpose", axes))
 
 
@@ -60,7 +67,7 @@ def _swapaxes(x: Node, first: int, second: int) -> Node:
 
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
-    return apply(_swapaxes, (x,), axis1, axis2)
+    return apply(_swapaxes, (x,), integer("swapaxes", axis1), integer("swapaxes", axis2))
 
 
 def _moveaxis(x: Node, source: Shape, destination: Shape) -> Node:
@@ -68,7 +75,9 @@ def _moveaxis(x: Node, source: Shape, destination: Shape) -> Node:
         raise ShapeError(f"moveaxis needs one destination for each source, got {source} and {destination}.")
     moved = dict(zip(axes_of("moveaxis", destination, x.shape), axes_of("moveaxis", source, x.shape)))
     rest = (axis for axis in range(x.ndim) if axis not in moved.values())
-    return ir.transpose(x, axes=tuple(moved[axis] if axis in moved else next(rest) for axis in range(x.ndim)))
+    return ir.transpose(
+        *promoted(x), axes=tuple(moved[axis] if axis in moved else next(rest) for axis in range(x.ndim))
+    )
 
 
 def moveaxis(x: Any, source: Axes, destination: Axes) -> Tensor:
@@ -117,18 +126,21 @@ def _stack(*arguments: Any) -> Node:
     return ir.concat(*(part.reshape(*shape[:axis], 1, *shape[axis:]) for part in promoted(*parts)), axis=axis)
 
 
-def _joined(rule: Any, parts: Iterable[Any], axis: int) -> Tensor:
+def _joined(rule: Any, parts: Iterable[Any], *statics: int) -> Tensor:
     parts = list(parts)
     if not parts:
         raise ShapeError(f"{rule.__name__.strip('_')} needs at least one tensor, got none.")
     if len(parts) <= _FAN_IN:
-        return apply(rule, parts, axis)
-    return concat([apply(rule, parts[i : i + _FAN_IN], axis) for i in range(0, len(parts), _FAN_IN)], axis)
+        return apply(rule, parts, *statics)
+    stages = [apply(rule, parts[i : i + _FAN_IN], *statics) for i in range(0, len(parts), _FAN_IN)]
+    return _joined(_concat if rule is _stack else rule, stages, *statics)
 
 
 def concat(parts: Iterable[Any], axis: int | None = 0) -> Tensor:
     """Joins tensors along an existing axis."""
-    return _joined(_concat, map(flatten, parts), 0) if axis is None else _joined(_concat, parts, axis)
+    if axis is None:
+        parts, axis = map(flatten, parts), 0
+    return _joined(_concat, parts, integer("concat", axis))
 
 
 concatenate = concat
@@ -136,7 +148,42 @@ concatenate = concat
 
 def stack(parts: Iterable[Any], axis: int = 0) -> Tensor:
     """Joins tensors of one shape along a new axis."""
-    return _joined(_stack, parts, axis)
+    return _joined(_stack, parts, integer("stack", axis))
+
+
+def with_rank(x: Node, ndim: int) -> Node:
+    """`x` with leading axes of size 1, until it has at least `ndim`."""
+    return x.reshape(*(1,) * (ndim - x.ndim), *x.shape)
+
+
+def _hstack(*parts: Node) -> Node:
+    return _concat(*(with_rank(part, 1) for part in promoted(*parts)), int(parts[0].ndim > 1))
+
+
+def hstack(parts: Iterable[Any]) -> Tensor:
+    """Joins vectors end to end, and anything larger along its second axis."""
+    return _joined(_hstack, parts)
+
+
+def _vstack(*parts: Node) -> Node:
+    return _concat(*(with_rank(part, 2) for part in promoted(*parts)), 0)
+
+
+def vstack(parts: Iterable[Any]) -> Tensor:
+    """Joins along the first axis, taking a vector for one row."""
+    return _joined(_vstack, parts)
+
+
+def _unstack(x: Node, axis: int) -> list[Node]:
+    shape = ir.replaced(x.shape, axis)
+    return [ir.slice(x, axis=axis, start=i, count=1, step=1).reshape(*shape) for i in range(x.shape[axis])]
+
+
+def unstack(x: Any, axis: int = 0) -> tuple[Tensor, ...]:
+    """The slices along `axis`, without that axis. It undoes `stack`."""
+    x = asarray(x)
+    axis = axis_of("unstack", axis, x.shape)
+    return tuple(map(wrap, apply_many(_unstack, (x,), axis))) if x.shape[axis] else ()
 
 
 def _split(x: Node, bounds: Shape, axis: int) -> list[Node]:
@@ -147,7 +194,7 @@ def _split(x: Node, bounds: Shape, axis: int) -> list[Node]:
 def _pieces(name: str, x: Any, indices_or_sections: Any, axis: int, equal: bool) -> list[Tensor]:
     x = asarray(x)
     axis, bounds = axis_of(name, axis, x.shape), integers(name, indices_or_sections)
-    if not hasattr(indices_or_sections, "__len__"):
+    if not is_sequence(indices_or_sections):
         (sections,), length = bounds, x.shape[axis]
         if sections < 1 or (equal and length % sections):
             raise ShapeError(
