@@ -46,7 +46,7 @@ def _forwarded(store: Store, earlier: list[Store]) -> Store | None:
         )
 
     value = store.value.rewritten(leaf)
-    return value and store._replace(value=value)
+    return store._replace(value=value) if value else None
 
 
 def _absorb(kernel: Kernel, loop: Loop) -> bool:

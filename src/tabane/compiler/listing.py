@@ -23,7 +23,7 @@ class Step(StrEnum):
 
 
 class Access(NamedTuple):
-    index: int  # into the arguments' views
+    view: int  # its place among the arguments' views
     step: Step
     in_memory: bool  # otherwise the position is the value
 

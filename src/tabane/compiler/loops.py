@@ -18,7 +18,7 @@ _ROW_PARTS = 64
 
 def reshaped(store: Store, shape: Shape) -> Store | None:
     view, value = store.view.reshaped(shape), store.value.moved(lambda view: view.reshaped(shape))
-    return view and value and Store(view, value, store.part_stride)
+    return Store(view, value, store.part_stride) if view and value else None
 
 
 def _transposed(store: Store, axes: Sequence[int]) -> Store:
@@ -61,7 +61,7 @@ def reduction_loops(reduction: Reduction, destination: View, value: Expression, 
     if not along_rows:
         store = _transposed(store, [*(axis for axis in range(rank - 1) if axis != reduced[-1]), reduced[-1], rank - 1])
     shape, axis = store.view.shape, rank - 1 if along_rows else rank - 2
-    block = _column_block(shape[-1]) if along_rows else _row_block(*shape[-2:], first)
+    block = _column_block(shape[-1]) if along_rows else _row_block(shape[-2], shape[-1], first)
     blocks = {"column_block" if along_rows else "row_block": block}
     total = Expression(Form.ROW_TOTAL if along_rows else Form.COLUMN_TOTAL, value.dtype, reduction.name, (store.value,))
     parts = -(-shape[axis] // block)

@@ -61,9 +61,9 @@ def _overwritable(loop: Loop, store: Store) -> Iterator[Storage]:
     gathered.update(view.storage for view in loop.product or ())
     for view in store.value.views():
         aligned = view[2:] == store.view[2:] and view.dtype.itemsize == store.view.dtype.itemsize
-        if view.storage and aligned and view.covers_storage and view.storage not in gathered:
-            if all(other == view for other in loop.reads() if other.storage is view.storage):
-                yield view.storage
+        candidate = aligned and view.covers_storage and view.storage not in gathered
+        if view.storage and candidate and all(other == view for other in loop.reads() if other.storage is view.storage):
+            yield view.storage
 
 
 def plan_memory(lowered: Lowered, convention: Convention, may_stop: Callable[[Kernel], bool]) -> MemoryPlan:

@@ -83,7 +83,7 @@ def eager() -> changed:
 
 def device(name: str | Device) -> changed:
     """Sets the device of new tensors."""
-    return changed(device_name=get_device(name).name)
+    return changed(device_name=get_device(name))
 
 
 def default_dtype(dtype: Any) -> changed:

@@ -50,8 +50,7 @@ def _grain(launch: Launch, threads: int) -> int:
     if threads == 1 or launch.tasks == 1 or launch.work < _WORTH_SHARING:
         return 0
     chunks = min(threads * _CHUNKS_PER_THREAD, 4 * launch.work // _WORTH_SHARING)
-    grain: int = ceil_divide(launch.tasks, chunks)
-    return grain
+    return ceil_divide(launch.tasks, chunks)
 
 
 class CpuExecutable:
@@ -109,7 +108,8 @@ class CpuExecutable:
     def _encode(self, launches: list[Launch], jit: Jit, scratch_offset: int, scratch_stride: int) -> None:
         self._words = np.zeros(sum(len(launch.words) for launch in launches), np.int64)
         self._libraries: list[object] = []
-        base, words = self._words.ctypes.data, []
+        base = self._words.ctypes.data
+        words: list[int] = []
         entries: list[int] = []
         relocations: list[int] = []
 
@@ -190,5 +190,5 @@ class CpuExecutable:
         memory = (ctypes.c_char * view.storage.nbytes).from_address(self._table[entry] + offset)
         size = view.dtype.itemsize
         return np.ndarray(
-            view.shape, view.dtype, memory, view.offset * size, [stride * size for stride in view.strides]
+            view.shape, view.dtype, memoryview(memory), view.offset * size, [stride * size for stride in view.strides]
         )

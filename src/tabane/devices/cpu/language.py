@@ -81,7 +81,9 @@ def _suffix(dtype: DType, lanes: int) -> str:
     return f"v{lanes}{scalar}" if lanes else scalar
 
 
-def _operator(integer: str, floating: str = "", unsigned: str = "", flip: bool = False) -> Callable[..., Value]:
+def _operator(
+    integer: str, floating: str = "", unsigned: str = "", flip: bool = False
+) -> Callable[[Value, Operand], Value]:
     def apply(self: Value, other: Operand) -> Value:
         a, b = matched(other, self) if flip else matched(self, other)
         opcode = floating if _is_float(a.dtype) else integer if a.dtype.kind == "i" else unsigned or integer
@@ -229,7 +231,7 @@ def larger(a: Operand, b: Operand) -> Value:
 
 def call(
     function: str | Value, *arguments: Operand | Pointer | str, returns: DType | None = None, lanes: int = 0
-) -> Any:
+) -> Value:
     """Calls a function of this module, an external one by name, or the one at an address."""
     typed = [x if isinstance(x, str) else str(x if isinstance(x, Pointer) else as_value(x)) for x in arguments]
     result = "void" if returns is None else type_name(returns, lanes)
@@ -240,15 +242,17 @@ def call(
         types = [x[: x.index(">") + 1] if x.startswith("<") else x.split()[0] for x in typed]
         _module.get().declarations.setdefault(function, f"declare {result} {callee}({', '.join(types)})")
     text = f"call {result} {callee}({', '.join(typed)})"
-    return _statement(text) if returns is None else emit(returns, lanes, text)
+    if returns is None:
+        _statement(text)
+        return constant(0, int64)
+    return emit(returns, lanes, text)
 
 
 def intrinsic(name: str, *operands: Operand) -> Value:
     """An LLVM intrinsic whose operands and result have one type."""
     values = matched(*operands)
     dtype, lanes = values[0].dtype, values[0].lanes
-    found: Value = call(f"llvm.{name}.{_suffix(dtype, lanes)}", *values, returns=dtype, lanes=lanes)
-    return found
+    return call(f"llvm.{name}.{_suffix(dtype, lanes)}", *values, returns=dtype, lanes=lanes)
 
 
 def multiply_add(a: Operand, b: Operand, c: Value) -> Value:
@@ -453,5 +457,4 @@ def define(body: Callable[..., object], name: str = "", inline: bool = True) -> 
 
 def run(function: str | Value, *arguments: Operand | Pointer) -> Value:
     """Calls a function that `define` made, by its name or its address."""
-    status: Value = call(function, *arguments, returns=int64)
-    return status
+    return call(function, *arguments, returns=int64)

@@ -13,6 +13,7 @@ from tabane.ir.types import DType, Shape, int64, uint8
 # rest of its scratch holds, so that its next task finds it.
 SCRATCH_HEADER = 64
 
+_Count = TypeVar("_Count", int, Value)
 _Fields = TypeVar("_Fields", bound=tuple[Any, ...])
 
 
@@ -41,8 +42,8 @@ class Launch(NamedTuple):
 
 def read(fields: type[_Fields], words: Pointer) -> tuple[_Fields, Pointer]:
     """A NamedTuple's fields from the start of `words`, and the words that follow."""
-    count = len(fields._fields)  # type: ignore[attr-defined]
-    return fields(*(words[i] for i in range(count))), words + count
+    record: Any = fields
+    return record(*(words[i] for i in range(len(record._fields)))), words + len(record._fields)
 
 
 def working_space(scratch: Pointer, dtype: DType) -> Pointer:
@@ -67,9 +68,16 @@ def leading_offsets(words: Pointer, index: Value, count: int) -> list[Value]:
     return [offset.value for offset in offsets]
 
 
-def ceil_divide(a: Any, b: Any) -> Any:
-    return (a + b - 1) // b
+def view_words(view: View) -> list[Word]:
+    """Where a view starts, and the strides of its rows and columns."""
+    return [view if view.storage else view.offset, *view.strides[-2:]]
 
 
-def round_up(a: Any, multiple: Any) -> Any:
-    return ceil_divide(a, multiple) * multiple
+def ceil_divide(a: _Count, b: Any) -> _Count:
+    quotient: _Count = (a + b - 1) // b
+    return quotient
+
+
+def round_up(a: _Count, multiple: Any) -> _Count:
+    rounded: _Count = ceil_divide(a, multiple) * multiple
+    return rounded

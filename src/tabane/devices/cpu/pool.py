@@ -192,7 +192,7 @@ class Pool:
         self.run_list = ctypes.CFUNCTYPE(word, word, word, word, word)(run_list)
         self._work = ctypes.CFUNCTYPE(word, word, word)(work)
         self._block, self.address = aligned_block(8 * (_SHARES + threads * _LINE))
-        self._state = memoryview(self._block).cast("q")
+        self._state = self._block.data.cast("q")
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
         atexit.register(self._close)

@@ -42,6 +42,7 @@ from tabane.devices.cpu.launches import (
     leading_offsets,
     read,
     round_up,
+    view_words,
     working_space,
 )
 from tabane.ir import attention
@@ -238,7 +239,7 @@ def attention_launch(kernel: Whole) -> Launch:
             scale,
             block,
         ),
-        *(word for view in views for word in (view, *view.strides[-2:])),
+        *(word for view in views for word in view_words(view)),
         *leading_axes(views[0].shape, views),
     ]
     heads, widths = math.prod(lead), round_up(width, 16) + round_up(value_width, 16)

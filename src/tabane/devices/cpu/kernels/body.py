@@ -27,7 +27,7 @@ from tabane.devices.cpu.language import (
     vectors,
     where,
 )
-from tabane.devices.cpu.launches import Code, Word, leading_axes, leading_offsets, round_up
+from tabane.devices.cpu.launches import Code, Word, leading_axes, leading_offsets, round_up, view_words
 from tabane.ir.types import float32, int64
 
 _WORTH_KEEPING = 10  # instructions; a cheaper value is computed again by a later pass over the row
@@ -109,7 +109,7 @@ class _Cursor:
     """An access as the loops move: a pointer, or for a position a plain number."""
 
     def __init__(self, words: Pointer, offset: Value, access: Access) -> None:
-        entry = words + 3 * access.index
+        entry = words + 3 * access.view
         self.start, self.row_stride, self.column_stride = entry[0], entry[1], entry[2]
         self.step, self.in_memory, self.offset = access.step, access.in_memory, offset
         self.lanes = target().lanes(float32)
@@ -163,7 +163,7 @@ def generate_body(listing: Listing) -> None:
         """`scratch` holds the block of the matrix product, if there is one, and otherwise the kept values."""
         part_strides, extras = words + 1 + 3 * len(accesses), words + 1 + 3 * len(accesses) + len(listing.stores)
         offsets = leading_offsets(words + words[0], matrix, len(accesses))
-        cursors = {access: _Cursor(words + 1, offsets[access.index], access) for access in accesses}
+        cursors = {access: _Cursor(words + 1, offsets[access.view], access) for access in accesses}
         for i, (to, x) in enumerate(listing.stores):
             if lines[x].form in (Form.ROW_TOTAL, Form.COLUMN_TOTAL):
                 cursors[to].offset += part_strides[i] * (column_part if lines[x].form is Form.ROW_TOTAL else row_part)
@@ -270,9 +270,7 @@ class Body(NamedTuple):
 
 def body_of(kernel: Loop) -> Body:
     listing, arguments = split(kernel)
-    words: list[Word] = []
-    for view in arguments.views:
-        words += [view if view.storage else view.offset, *view.strides[-2:]]
+    words = [word for view in arguments.views for word in view_words(view)]
     words += [*arguments.part_strides, *arguments.words]
     names = [
         line.detail[0] if line.form is Form.APPLY else line.detail for line in listing.lines if line.form in _NAMED
