@@ -1,0 +1,34 @@
+"""The `tabane` command."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from tabane.cli import devices, generate, train
+
+app = typer.Typer(help="Train language models and sample from them.", add_completion=False)
+for command in (train.train, generate.generate, devices.devices):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status. What a user can put right is reported in one line."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return typer.main.get_command(app).main(list(arguments) or ["--help"], "tabane", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        return _report(error.format_message(), error.exit_code)
+    except OSError as error:
+        return _report(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+    except MemoryError:
+        return _report("out of memory; use a smaller --batch or --size.")
+    except (FloatingPointError, ValueError) as error:
+        return _report(str(error))
+
+
+def _report(message: str, status: int = 1) -> int:
+    print("error:", *message.splitlines(), file=sys.stderr)
+    return status

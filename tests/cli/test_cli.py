@@ -1,0 +1,121 @@
+import json
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tabane.cli import main
+from tabane.train import Checkpoint, Trainer
+
+TINY = "--size tiny --batch 2"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("book.txt").write_text("the café is open\n" * 30, encoding="utf-8")
+
+
+@pytest.fixture
+def tabane(capsys):
+    def run(line, status=0):
+        assert main(shlex.split(line)) == status
+        out, err = capsys.readouterr()
+        assert re.fullmatch(r"error: .+\n" if status in (1, 2) else "", err)
+        return err or out
+
+    return run
+
+
+def logged_steps(folder):
+    return [json.loads(line)["step"] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def test_training_needs_no_file(tabane):
+    out = tabane(f"train {TINY} --steps 20")
+    assert len(re.findall(r"^step \d+/20  loss \d\.\d+  [\d,]+ tokens/s  [\d:]+ left$", out, re.M)) == 10
+    assert "Validation loss" in out and "\x1b" not in out
+    assert logged_steps("runs/python-docs") == list(range(1, 21))
+
+
+def test_a_terminal_gets_a_live_bar(tabane, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    out = tabane(f"train book.txt {TINY} --steps 3")
+    assert "\x1b[" in out and "step 3/3" in out
+
+
+def test_a_trained_model_continues_a_prompt(tabane):
+    command = f"train book.txt {TINY} --steps 150 --lr 0.01"
+    tabane(command)
+    assert tabane("generate runs/book --prompt 'the c' --tokens 11 --temperature 0") == "the café is open\n"
+    samples = [tabane(f"generate runs/book --tokens 20 --temperature 5 --seed {seed}") for seed in (1, 1, 2)]
+    assert samples[0] == samples[1] != samples[2]
+    assert "no 'Z'" in tabane("generate runs/book --prompt Z", 1)
+    assert "already finished" in tabane(command)
+    assert "seed was 0 and is now 1" in tabane(f"{command} --seed 1", 1)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_step_in_hand(tabane, monkeypatch, number):
+    command = f"train book.txt {TINY} --steps 6 --out"
+    tabane(f"{command} whole")
+    step, handler = Trainer.step, signal.getsignal(number)
+
+    def interrupted_step(trainer):
+        if trainer.steps_done == 2:
+            signal.raise_signal(number)
+        return step(trainer)
+
+    monkeypatch.setattr(Trainer, "step", interrupted_step)
+    assert "saved step 3" in tabane(f"{command} parts", 128 + number)
+    assert signal.getsignal(number) == handler
+    assert "Resuming from step 3" in tabane(f"{command} parts")
+    for name in ("checkpoint.safetensors", "metrics.jsonl"):
+        assert Path("parts", name).read_bytes() == Path("whole", name).read_bytes()
+
+
+def test_divergence_keeps_the_last_good_checkpoint(tabane):
+    assert "diverged" in tabane(f"train book.txt {TINY} --steps 5 --lr 1e30 --save-every 1", 1)
+    assert Checkpoint.load(Path("runs/book")).step == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("train missing.txt", 1, "missing.txt: No such file"),
+        ("train .", 1, ".: Is a directory"),
+        ("train book.txt empty.txt", 1, "empty.txt is empty"),
+        ("train short.txt", 1, "short.txt is too short"),
+        ("train --size huge", 1, "tiny, small"),
+        ("train --lr nan", 1, "lr must be positive"),
+        ("train book.txt --size tiny --out book.txt", 1, "book.txt is a file"),
+        ("train --steps 0", 2, "--steps"),
+        ("train --model llama", 2, "gpt"),
+        ("train --step 1", 2, "--steps"),
+        ("generate nowhere", 1, "there is no nowhere/checkpoint.safetensors"),
+        ("generate .", 1, "truncated"),
+        ("generate", 2, "DIR"),
+        ("fly", 2, "fly"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_changes_nothing(tabane, line, status, message):
+    for name, text in {"empty.txt": "", "short.txt": "hello", "checkpoint.safetensors": "half"}.items():
+        Path(name).write_text(text)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert message in tabane(line, status)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_no_command_shows_the_help(tabane):
+    assert "generate" in tabane("")
+
+
+def test_the_module_lists_the_cpu_and_reference_devices():
+    out = subprocess.check_output([sys.executable, "-m", "tabane", "devices"], text=True)
+    assert re.findall(r"^\w+", out, re.M) == ["cpu", "reference"]
+    assert out.count("(default)") == 1
