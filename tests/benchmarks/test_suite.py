@@ -1,0 +1,30 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+# From `measure.py on_torch.py WORKLOAD --hidden 32 --size 2` with PyTorch 2.13.
+PYTORCH_LOSSES = {"mlp": [2.4952, 2.3979, 2.3089, 2.3696], "gpt": [4.6186, 4.3791, 4.0545, 3.9237]}
+
+
+def measure(*options):
+    command = [sys.executable, BENCHMARKS / "measure.py", BENCHMARKS / "on_tabane.py", *options]
+    return subprocess.run([*command, "--hidden=32", "--size=2", "--seconds=0"], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("workload", PYTORCH_LOSSES)
+def test_the_losses_are_pytorchs(workload):
+    done = measure(workload)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert result["data"] == "synthetic"
+    assert result["losses"] == pytest.approx(PYTORCH_LOSSES[workload], abs=3e-4)
+
+
+def test_an_unsupported_workload_says_so():
+    done = measure("charlstm")
+    assert done.returncode == 1 and done.stderr.startswith("charlstm is not supported")
