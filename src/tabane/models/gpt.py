@@ -83,7 +83,8 @@ class Block(nn.Module):
         self.down = _linear(config, 4 * config.width, config.width, residual=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.attention(self.attention_norm(x))
+        attended: Tensor = self.attention(self.attention_norm(x))
+        x = x + attended
         update: Tensor = self.down(F.gelu(self.up(self.mlp_norm(x)), approximate="tanh"))
         return x + update
 
