@@ -1,0 +1,96 @@
+"""The functions behind Linear, Embedding, LayerNorm and Dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tabane.ir.errors import DTypeError, ShapeError
+from tabane.ir.types import INTEGERS, int64
+from tabane.nn.functional.arguments import as_operand, check_probability, narrow, wide
+from tabane.tensors import functions as ops, random
+from tabane.tensors.compile import compile
+from tabane.tensors.core import Tensor
+
+
+def _check_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if weight.ndim not in (1, 2) or input.shape[-1:] != weight.shape[-1:]:
+        raise ShapeError(
+            f"linear needs an input (..., in) and a weight (out, in), got {input.shape} and {weight.shape}."
+        )
+    if bias is not None and bias.shape not in (weight.shape[:-1], ()):
+        raise ShapeError(f"linear needs a bias of shape {weight.shape[:-1]} for {weight.shape}, got {bias.shape}.")
+
+
+@compile
+def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
+    """input @ weight.T + bias, from (..., in) to (..., out), with a weight of shape (out, in)."""
+    x, w, b = ops.asarray(input), ops.asarray(weight), None if bias is None else ops.asarray(bias)
+    _check_linear(x, w, b)
+    return x @ w.T if b is None else x @ w.T + b
+
+
+def padding_row(padding_idx: int, rows: int) -> int:
+    if not -rows <= padding_idx < rows:
+        raise IndexError(f"padding_idx must be from {-rows} to {rows - 1}, got {padding_idx}.")
+    return padding_idx % rows
+
+
+@compile
+def _embedding(input: Any, weight: Any, padding_idx: int | None) -> Tensor:
+    table = ops.asarray(weight)
+    ids = ops.asarray(input, device=table.device)
+    if table.ndim != 2:
+        raise ShapeError(f"embedding(input, weight) needs a weight (rows, width), got shape {table.shape}.")
+    if ids.dtype not in INTEGERS:
+        raise DTypeError(f"embedding needs integer ids, got {ids.dtype}; convert them with astype(tb.int64).")
+    rows = ops.take(table, ids, 0, allow_negative=False)
+    if padding_idx is None:
+        return rows
+    is_padding = ids.astype(int64) == padding_row(padding_idx, len(table))
+    return ops.where(is_padding[..., None], rows.detach(), rows)
+
+
+def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` at the ids in `input`. Negative ids raise, and row `padding_idx` gets no gradient."""
+    if isinstance(input, (list, tuple)):
+        input = as_operand(input)
+    return _embedding(input, weight, padding_idx)
+
+
+def _check_layer_norm(x: Tensor, shape: tuple[int, ...], **affine: Any) -> None:
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ShapeError(f"layer_norm needs an input whose last axes are normalized_shape {shape}, got {x.shape}.")
+    for name, given in affine.items():
+        if given is not None and (found := ops.asarray(given).shape) != shape:
+            raise ShapeError(f"layer_norm needs a {name} of shape {shape}, got {found}.")
+
+
+@compile
+def layer_norm(
+    input: Any, normalized_shape: int | Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """Gives the last axes mean 0 and variance 1, then scales and shifts them. Statistics are float32 or wider."""
+    x = wide(input)
+    shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+    _check_layer_norm(x, shape, weight=weight, bias=bias)
+    axes = range(-len(shape), 0)
+    centred = x - x.mean(axes, keepdims=True)
+    y = centred * ops.rsqrt((centred * centred).mean(axes, keepdims=True) + eps)
+    y = y if weight is None else y * weight
+    return narrow(y if bias is None else y + bias, input)
+
+
+@compile
+def _dropout(input: Any, p: float) -> Tensor:
+    x = wide(input)
+    return narrow(ops.where(random.bernoulli(p=p, like=x), 0.0, x * (1 / (1 - p) if p < 1 else 0.0)), input)
+
+
+def dropout(input: Any, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zeroes each element with probability `p`, and scales the others by 1 / (1 - p).
+
+    Every example of a hidden batch gets its own mask. When nothing is to be dropped, no call is recorded.
+    """
+    check_probability("dropout's p", p)
+    return _dropout(input, p) if training and p else +ops.asarray(input)
