@@ -98,6 +98,8 @@ def value_and_grad(
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if not all(-len(args) <= at < len(args) for at in positions):
             raise TypeError(f"argnums={argnums} needs more positional arguments than the {len(args)} given.")
+        if len({at % len(args) for at in positions}) < len(positions):
+            raise ValueError(f"argnums={argnums} names one of the {len(args)} arguments twice.")
 
         def of_chosen(*chosen: Any) -> Any:
             merged = list(args)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from tabane import ir
@@ -73,11 +74,13 @@ def backward(loss: Tensor, gradient: Any, retain_graph: bool, create_graph: bool
             evaluate(unsettled)
         cotangents = {root: seed_for(root, gradient, create_graph)}
         propagate(calls, cotangents, None, create_graph)
+        totals: dict[Any, Tensor] = {}
         for value, leaf in leaves:
             if (found := cotangents.get(value)) is not None:
-                if leaf._grad is not None or found.kind.dtype in HALVES:
-                    found = _accumulated(leaf._grad, found, create_graph)
-                leaf._grad = wrap(found)
+                if (earlier := totals.get(leaf, leaf._grad)) is not None or found.kind.dtype in HALVES:
+                    found = _accumulated(earlier, found, create_graph)
+                totals[leaf] = wrap(found)
+        any(map(setattr, totals, itertools.repeat("_grad"), totals.values()))  # a loop that Ctrl-C cannot split
         if not (retain_graph or create_graph):
             release(calls)
 

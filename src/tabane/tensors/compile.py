@@ -7,10 +7,11 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast, overload
+from typing import Any, Never, TypeVar, cast, overload
 
 import numpy as np
 
+from tabane.ir.errors import TraceError
 from tabane.ir.types import DTYPES, FLOATS
 from tabane.runtime.cache import Cache
 from tabane.tensors.core import Tensor
@@ -25,7 +26,7 @@ from tabane.tensors.random_stream import next_key
 from tabane.tensors.recording import record, wrap
 from tabane.tensors.tracing import Trace, lift, tracing
 from tabane.tensors.trees import leaves, tree_map
-from tabane.tensors.variables import Variable, unsettled
+from tabane.tensors.variables import Leaf, Variable, private_variables, unsettled
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _VARIANTS = 16  # traces kept for one signature, which differ in a pinned number or a guarded binding
@@ -64,10 +65,29 @@ def _flatten(items: Iterable[Any], key: list[Any], values: list[Value], numbers:
             _flatten(x.values(), key, values, numbers)
         elif _is_number(x):
             _flatten([float(x) if x.dtype in FLOATS else int(x)], key, values, numbers)
-        elif cls.__weakrefoffset__:
-            key.append((id(x),))  # the entry is dropped when the object dies
+        elif cls is slice:
+            key.append((cls, (x.start, x.stop, x.step)))
+        elif cls.__weakrefoffset__ or cls.__hash__ is None:
+            key.append((id(x),))  # the entry is dropped when the object dies, or else keeps it alive
         else:
-            key.append((cls, (x.start, x.stop, x.step) if cls is slice else x))
+            key.append((cls, x))
+
+
+class _PassedLeaf(Tensor):
+    """What a traced function gets for a Parameter among its arguments: the value, and not the pointer."""
+
+    __slots__ = ()
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+
+    def assign(self, *data: Any) -> Never:
+        raise TraceError(
+            "a compiled function gets only the value of a Parameter that is an argument, without assign() or .grad; "
+            "to assign it, reach it through a Module or a closure, and pass a gradient as an argument of its own."
+        )
+
+    grad = property(assign)
 
 
 class _Variant:
@@ -88,7 +108,7 @@ class _Variant:
 
         def stand_in(x: Any) -> Any:
             if isinstance(x, Tensor | np.ndarray):
-                return wrap(next(tensors))
+                return (_PassedLeaf if isinstance(x, Leaf) else wrap)(next(tensors))
             if _is_number(x):
                 at = next(positions)
                 return TracedNumber(numbers[at], operator.itemgetter(at), trace.numbers)
@@ -97,14 +117,10 @@ class _Variant:
 
         args, kwargs = tree_map(stand_in, arguments)
         guards.watch_code(function, self.objects)
-        try:
-            with tracing("tb.compile", trace) as start, guards.watching_attributes():
-                result = function(*args, **kwargs)
+        with tracing("tb.compile", trace) as start, private_variables, guards.watching_attributes():
+            result = function(*args, **kwargs)
             outputs = [x._value for x in leaves(result) if isinstance(x, Tensor)]
-            outputs += map(_value, trace.assigned)
-        finally:
-            for variable, before in trace.assigned.items():
-                variable._value = before
+        outputs += trace.assigned.values()
         self.result = tree_map(lambda x: _TENSOR if isinstance(x, Tensor) else pinned(x), result)
         self.guards, self.conditions = guards, trace.numbers.conditions
         self.assigned: list[Variable] = list(trace.assigned)
@@ -113,18 +129,18 @@ class _Variant:
             return value.kind.device is None and value.data is not None
 
         # Every draw takes a key, used or not, so that compiling does not shift the random stream.
-        live = [*trace.assigned.values(), *trace.draws]
-        program, captured = lift([*inputs, *live], outputs, start, is_literal)
-        owners = {value: owner for value in captured if value.owner and isinstance(owner := value.owner(), Variable)}
-        variables = [value for value, owner in owners.items() if owner._value is value]
+        replaced = [trace.before[variable] for variable in trace.assigned]
+        program, captured = lift([*inputs, *replaced, *trace.draws], outputs, start, is_literal)
+        owners = {value: variable for variable, value in trace.before.items()}
+        variables = [value for value in captured if value in owners]
         formulas = [value for value in captured if value in trace.numbers.operands]
-        self.constants = [value for value in captured if value not in {*variables, *formulas}]
+        self.constants = [value for value in captured if value not in owners and value not in trace.numbers.operands]
         self.variables = self.assigned + [owners[value] for value in variables]
         self.formulas = [trace.numbers.operands[value] for value in formulas]
         self.draws = range(len(trace.draws))
-        operands = [*inputs, *trace.assigned.values(), *variables, *self.constants, *formulas, *trace.draws]
+        operands = [*inputs, *replaced, *variables, *self.constants, *formulas, *trace.draws]
         program, _ = lift(operands, outputs, start, is_literal)
-        self.variable_kinds = [variable._value.kind for variable in self.variables]
+        self.variable_kinds = [value.kind for value in (*replaced, *variables)]
         kinds = [value.kind for value in outputs]
         self.visible = len(outputs) - len(self.assigned)
         kinds[: self.visible] = [kind.but(tracked=False) for kind in kinds[: self.visible]]
@@ -174,17 +190,16 @@ class _Variant:
         if unsettled:
             targets = [*outputs, *unsettled]
             unsettled.clear()
-        with lock:
-            try:
-                for variable, value in zip(self.assigned, outputs[self.visible :]):
-                    value.owner = variable._value.owner
-                    variable._value = value
-                evaluate(targets)
-            except BaseException:
-                if outputs[-1].data is None and (call := outputs[-1].call):
-                    for variable, before in zip(self.assigned, call.operands[first_variable:]):
-                        variable._value = before
-                raise
+        try:
+            for variable, value in zip(self.assigned, outputs[self.visible :]):
+                value.owner = variable._value.owner
+                variable._value = value
+            evaluate(targets)
+        except BaseException:
+            if outputs[-1].data is None and (call := outputs[-1].call):
+                for variable, before in zip(self.assigned, call.operands[first_variable:]):
+                    variable._value = before
+            raise
 
 
 @overload
@@ -213,7 +228,7 @@ def compile(function: _Function | None = None, *, atomic: bool = False) -> Any:
         variant = _Variant(function, arguments, values, numbers, modes)
         variant.holds(numbers)  # numbers that belong to an enclosing trace learn what was pinned
         variant.objects = [
-            weakref.ref(x, lambda _: traces.pop(key, None)) for x in variant.objects if type(x).__weakrefoffset__
+            weakref.ref(x, lambda _: traces.pop(key, None)) if type(x).__weakrefoffset__ else x for x in variant.objects
         ]
         traces.put(key, [variant, *traces.get(key, ())][:_VARIANTS])
         return variant
@@ -233,6 +248,9 @@ def compile(function: _Function | None = None, *, atomic: bool = False) -> Any:
                 break
         else:
             variant = trace_anew(key, (args, kwargs), values, numbers, modes)
-        return variant.call(values, numbers, modes, atomic)
+        if not atomic:
+            return variant.call(values, numbers, modes, False)
+        with lock:  # from reading the Variables to writing them, so that no other thread's update is lost
+            return variant.call(values, numbers, modes, True)
 
     return cast(_Function, functools.update_wrapper(compiled, function, updated=()))

@@ -48,7 +48,12 @@ class custom_vjp:
 
         inputs = [new_value(value.kind) for value in given]
         with tracing("tb.custom_vjp") as start:
-            result, residuals = self._rules[0](*_with_tensors(args, inputs))
+            pair = self._rules[0](*_with_tensors(args, inputs))
+            if not (isinstance(pair, tuple | list) and len(pair) == 2):
+                raise TypeError(
+                    f"a custom forward function must return (result, residuals), got {type(pair).__name__}."
+                )
+            result, residuals = pair
             outputs = [functions.asarray(x)._value for x in leaves(result)]
         backward, needed = self._trace_backward(args, result, outputs, residuals)
         forward, captured = lift(inputs, outputs + needed, start)

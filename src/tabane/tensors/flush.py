@@ -116,5 +116,5 @@ def sweep(call_limit: int) -> None:
             return
         del backlog[:seen]
         calls = _pending_calls(filter(None, live_outputs(calls)))
-        with contextlib.suppress(IndexError, TraceError):  # these belong to whoever reads the value
+        with contextlib.suppress(IndexError, MemoryError, TraceError):  # these belong to whoever reads the value
             _run(calls)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import CellType, CodeType, ModuleType
+from types import CellType, CodeType, MemberDescriptorType, ModuleType
 from typing import Any
+
+from tabane.tensors.hooks import Hook
 
 UNBOUND = object()
 _reading: ContextVar[tuple[Guards, ...]] = ContextVar("reading", default=())
-_switching = threading.Lock()
-_watchers = 0
 
 
 class Watched:
@@ -29,6 +28,16 @@ def _logged_attribute(self: Watched, name: str) -> Any:
             if each in namespace or not callable(value):
                 guards.watch(namespace, each)
     return value
+
+
+_logging_attributes = Hook(Watched, "__getattribute__", _logged_attribute)
+
+
+class _Slots:
+    """The attributes of an object that has no `__dict__`, as a namespace."""
+
+    def __init__(self, holder: Any) -> None:
+        self.get = functools.partial(getattr, holder)
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -70,13 +79,25 @@ class Guards:
             if name in function.__globals__:
                 self.watch(function.__globals__, name)
         for holder in [*arguments, *(item[-1] for item in (*self.bindings, *self.cells))]:
-            namespace = {} if isinstance(holder, Watched) else getattr(holder, "__dict__", {})
-            for name in names:
-                # A library's functions and submodules are not worth a check on every call; its settings are.
-                if name in namespace and not (
-                    isinstance(holder, ModuleType) and (callable(namespace[name]) or inspect.ismodule(namespace[name]))
-                ):
-                    self.watch(namespace, name)
+            if not isinstance(holder, Watched):
+                for name in names:
+                    self._watch_attribute(holder, name)
+
+    def _watch_attribute(self, holder: Any, name: str) -> None:
+        namespace = getattr(holder, "__dict__", {})
+        if name in namespace:
+            # A library's functions and submodules are not worth a check on every call; its settings are.
+            if not (
+                isinstance(holder, ModuleType) and (callable(namespace[name]) or inspect.ismodule(namespace[name]))
+            ):
+                self.watch(namespace, name)
+        elif not name.startswith("_") and (cls := next((c for c in type(holder).__mro__ if name in vars(c)), None)):
+            inherited = vars(cls)[name]
+            if isinstance(inherited, MemberDescriptorType) and "__slots__" in vars(cls):
+                self.watch(_Slots(holder), name)
+            elif not hasattr(inherited, "__get__"):  # a class's default, which an instance may come to override
+                self.watch(vars(cls), name)
+                self.watch(namespace, name)
 
     def share(self) -> None:
         """Makes the traces that are being taken around this one depend on the same bindings."""
@@ -87,17 +108,10 @@ class Guards:
 
     @contextmanager
     def watching_attributes(self) -> Iterator[None]:
-        """Logs reads of Watched objects. The hook is in place only during traces, so other reads cost nothing."""
-        global _watchers
+        """Guards the attributes of Watched objects that are read inside the block."""
         token = _reading.set((*_reading.get(), self))
-        with _switching:
-            _watchers += 1
-            Watched.__getattribute__ = _logged_attribute  # type: ignore[assignment, method-assign]
         try:
-            yield
+            with _logging_attributes:
+                yield
         finally:
             _reading.reset(token)
-            with _switching:
-                _watchers -= 1
-                if not _watchers:
-                    del Watched.__getattribute__

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
@@ -49,13 +50,14 @@ class changed:
 
     def __init__(self, **changes: Any) -> None:
         self._changes = changes
-        self._tokens: list[Token[Modes]] = []
+        self._tokens: dict[int, list[Token[Modes]]] = {}  # by thread, since threads may share this object
 
     def __enter__(self) -> None:
-        self._tokens.append(_modes.set(_modes.get().but(**self._changes)))
+        tokens = self._tokens.setdefault(threading.get_ident(), [])
+        tokens.append(_modes.set(_modes.get().but(**self._changes)))
 
     def __exit__(self, *error: object) -> None:
-        _modes.reset(self._tokens.pop())
+        _modes.reset(self._tokens[threading.get_ident()].pop())
 
     def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)

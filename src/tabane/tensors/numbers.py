@@ -39,8 +39,12 @@ class TracedNumber:
 
     def pinned(self) -> Any:
         """The plain number. From now on the trace is valid only for this value."""
-        self._log.conditions.append((self._formula, self._concrete))
-        return self._concrete
+        number, formula = self._concrete, self._formula
+        if type(number) is float and not abs(number) > 0:  # == takes -0.0 for 0.0, and no NaN for itself
+            self._log.conditions.append((lambda numbers: repr(formula(numbers)), repr(number)))
+        else:
+            self._log.conditions.append((formula, number))
+        return number
 
     def as_operand(self) -> Value:
         if self._operand is None:

@@ -23,7 +23,15 @@ def _mix(x: int) -> int:
 
 _state = int.from_bytes(os.urandom(8))
 _advancing = threading.RLock()
-os.register_at_fork(before=_advancing.acquire, after_in_parent=_advancing.release, after_in_child=_advancing.release)
+
+
+def _renew_lock() -> None:
+    """A fork must not wait for the lock: an atomic update takes it while holding the graph's."""
+    global _advancing
+    _advancing = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def seed(n: int) -> None:

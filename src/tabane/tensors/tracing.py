@@ -21,7 +21,11 @@ class Trace:
     def __init__(self) -> None:
         self.numbers = NumberLog()
         self.draws: list[Value] = []  # the keys of its random draws
-        self.assigned: dict[Any, Value] = {}  # each Variable that it assigned, and its value before
+        self.outer = current_trace()
+        # By Variable: its value when first used, its value as the function sees it now, and what was last assigned.
+        self.before: dict[Any, Value] = {}
+        self.now: dict[Any, Value] = {}
+        self.assigned: dict[Any, Value] = {}
 
 
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)

@@ -5,15 +5,18 @@ from __future__ import annotations
 import weakref
 from typing import Any, Never, Self
 
+from tabane.ir import Node, Program
 from tabane.ir.errors import DTypeError, ShapeError, TraceError
 from tabane.ir.types import FLOATS, DType, widened
 from tabane.tensors import functions
 from tabane.tensors.core import Tensor
 from tabane.tensors.graph import Value
+from tabane.tensors.hooks import Hook
 from tabane.tensors.kinds import Kind
 from tabane.tensors.modes import current_modes
-from tabane.tensors.recording import converted, wrap
-from tabane.tensors.tracing import current_trace
+from tabane.tensors.recording import apply_stored, converted, wrap
+from tabane.tensors.tracing import Trace, current_trace
+from tabane.transforms.custom import custom_gradient
 
 # Buffers' values that were assigned lazily. The next optimizer step computes them along with its update.
 unsettled: weakref.WeakSet[Value] = weakref.WeakSet()
@@ -94,8 +97,13 @@ class Variable(Leaf):
             trace = current_trace()
             if trace is None or tracing != "tb.compile":
                 raise TraceError(f"assign() cannot be used inside {tracing}; return the value instead.")
-            trace.assigned.setdefault(self, self._value)
-        elif value.data is None and not self.requires_grad:
+            trace.assigned[self] = value
+            if self.requires_grad:
+                value = apply_stored(_credited_to, [value, trace.before[self]], value.kind, True)
+            value.owner = weakref.ref(self)
+            trace.now[self] = value
+            return self
+        if value.data is None and not self.requires_grad:
             unsettled.add(value)
         self._adopt(value)
         return self
@@ -133,6 +141,28 @@ class Variable(Leaf):
         )
 
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = __imatmul__ = _in_place
+
+
+def _credited_to(new: Node, old: Node, kind: Kind) -> Node:
+    """`new`, whose gradient goes to `old`: a Parameter's old value is a compiled call's only way to its `grad`."""
+    identity = Program.trace(lambda g: g, [new.type])
+    return custom_gradient(new, old, count=1, backward=identity).results[0]
+
+
+_slot = vars(Tensor)["_value"]
+
+
+def _seen_from(trace: Trace | None, variable: Variable) -> Value:
+    if trace is None:
+        stored: Value = _slot.__get__(variable)
+        return stored
+    if variable not in trace.now:
+        trace.now[variable] = trace.before[variable] = _seen_from(trace.outer, variable)
+    return trace.now[variable]
+
+
+# A trace has its own view of each Variable, so other threads neither see its assignments nor disturb its reads.
+private_variables = Hook(Variable, "_value", property(lambda self: _seen_from(current_trace(), self), _slot.__set__))
 
 
 class Parameter(Variable):
