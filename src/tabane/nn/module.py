@@ -5,6 +5,7 @@ from __future__ import annotations
 import reprlib
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Self, TypeVar
 
 from tabane.ir.errors import DeviceError, DTypeError
@@ -20,6 +21,8 @@ from tabane.tensors.variables import Parameter, Variable
 
 _Member = TypeVar("_Member")
 _COLLECTIONS = (list, tuple, dict, set, frozenset)
+# The Modules whose train() is under way, so that a reference back to one of them is not followed.
+_changing_mode: ContextVar[tuple[Module, ...]] = ContextVar("changing_mode", default=())
 
 
 class IncompatibleKeys(NamedTuple):
@@ -155,9 +158,16 @@ class Module(Watched):
         """Sets `training`, which dropout reads, here and in every child. A child may override this method."""
         if not isinstance(mode, bool):
             raise TypeError(f"train() sets the mode and takes True or False, got a {type(mode).__name__}.")
+        if not (outer := _changing_mode.get()):
+            self._walk()  # raises if a plain list hides a child
         self.training = mode
-        for child in self.children():
-            child.train(mode)
+        token = _changing_mode.set((*outer, self))
+        try:
+            for child in self.children():
+                if child not in _changing_mode.get():
+                    child.train(mode)
+        finally:
+            _changing_mode.reset(token)
         return self
 
     def eval(self) -> Self:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from tabane.ir.types import Array
-from tabane.optim.optimizer import Coefficients, Group, Optimizer, check_range, zeros_for
+from tabane.optim.optimizer import Coefficients, Group, Optimizer, check_range, without_dust, zeros_for
 from tabane.tensors import functions as ops
 from tabane.tensors.core import Tensor
 from tabane.tensors.variables import Variable
@@ -63,7 +63,7 @@ class Adam(Optimizer):
         if shrink is not None:
             weight = weight * shrink
         mean, square = state["exp_avg"], state["exp_avg_sq"]
-        mean.assign(mean + (gradient - mean) * share1)
+        mean.assign(without_dust(mean + (gradient - mean) * share1))
         square.assign(square * beta2 + gradient * share2 * gradient)
         if amsgrad:
             square = state["max_exp_avg_sq"].assign(ops.maximum(state["max_exp_avg_sq"], square))

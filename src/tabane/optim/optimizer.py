@@ -33,7 +33,7 @@ class Optimizer:
     Attributes:
         param_groups: dicts of "params" and their hyperparameters, which may be changed between steps.
         state: for each Parameter that has been updated, its Variables by name. A 16-bit Parameter also has "master",
-            the float32 copy that collects updates too small for 16 bits.
+            the float32 copy that collects updates too small for 16 bits. Removing an entry starts it afresh.
         steps: for each of those, how many updates it has had.
     """
 
@@ -100,7 +100,7 @@ class Optimizer:
         Even if it raises or is interrupted, either all of them have made the step, or none has.
         """
         loss = None if closure is None else enable_grad()(closure)()
-        steps = self.steps
+        states, steps = self.state, self.steps
         advanced: dict[Variable, int] = {}
         gradients: list[Tensor] = []
         coefficients: list[Coefficients] = []
@@ -109,12 +109,15 @@ class Optimizer:
             positions: dict[int, int] = {}  # parameters of one group and age share their coefficients
             for p in group["params"]:
                 if (gradient := p.grad) is not None and (kind := p._value.kind).tracked:
+                    if (state := states.get(p)) is None:
+                        state = states[p] = {}
+                        steps.pop(p, None)
                     step = advanced[p] = steps.get(p, 0) + 1
                     if step not in positions:
                         positions[step] = len(coefficients)
                         coefficients.append(self.coefficients(group, step))
                     gradients.append(gradient)
-                    layout.append((p, kind, positions[step]))
+                    layout.append((p, kind, id(state), positions[step]))
         if not gradients:
             return loss
         key = (*layout, *[x is None for each in coefficients for x in each])
@@ -131,7 +134,7 @@ class Optimizer:
     def _fused(self, layout: list[Any]) -> Update:
         """The compiled update of these parameters, each with the position of its coefficients."""
         groups = {p: group for group in self.param_groups for p in group["params"]}
-        members = [(p, self._prepared(p, groups[p]), position) for p, _, position in layout]
+        members = [(p, self._prepared(p, groups[p]), position) for p, *_, position in layout]
         rule = self.update
 
         @compile(atomic=True)
@@ -147,7 +150,7 @@ class Optimizer:
 
     def _prepared(self, parameter: Variable, group: Group) -> dict[str, Variable]:
         """A parameter's state: created at first, and converted if the parameter has been."""
-        state, dtype = self.state.setdefault(parameter, {}), widened(parameter.dtype)
+        state, dtype = self.state[parameter], widened(parameter.dtype)
         for name, array in self._initial(parameter, group).items():
             if name not in state:
                 state[name] = Variable(ops.tensor(array, dtype, parameter.device))
@@ -161,7 +164,7 @@ class Optimizer:
         state, groups, start = {}, [], 0
         for group in self.param_groups:
             for index, p in enumerate(group["params"], start):
-                if p in self.steps:
+                if p in self.state and p in self.steps:
                     state[str(index)] = {"step": self.steps[p]} | {k: v.detach() for k, v in self.state[p].items()}
             indices = list(range(start, start := start + len(group["params"])))
             groups.append({name: _plain(value) for name, value in group.items()} | {"params": indices})
@@ -169,7 +172,7 @@ class Optimizer:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restores the state and the hyperparameters. If it raises, nothing has changed."""
-        if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
+        if not _is_well_formed(state_dict):
             raise ValueError("load_state_dict needs a dict of 'state' and 'param_groups', as state_dict() gives.")
         saved_groups = state_dict["param_groups"]
         sizes, saved_sizes = ([len(g.get("params", ())) for g in each] for each in (self.param_groups, saved_groups))
@@ -198,9 +201,8 @@ class Optimizer:
                 f"load_state_dict got the state of another optimizer: {type(self).__name__} needs {missing}."
             )
         group = copy.deepcopy(dict(saved)) | {"params": present["params"]}
-        group |= {name: tuple(group[name]) for name, x in self.defaults.items() if type(x) is tuple}
         self.check(group)
-        return group
+        return group | {name: tuple(group[name]) for name, x in self.defaults.items() if type(x) is tuple}
 
     def _loaded_state(
         self, key: str, saved: Mapping[str, Any], parameter: Variable, group: Group
@@ -257,6 +259,13 @@ def check_range(name: str, value: Any, below: float = np.inf) -> None:
         raise ValueError(f"{name} must be a finite number of at least 0{limit}, got {value!r}.")
 
 
+def _is_well_formed(saved: Any) -> bool:
+    match saved:
+        case {"state": Mapping() as state, "param_groups": [*groups]}:
+            return all(isinstance(each, Mapping) for each in (*state.values(), *groups))
+    return False
+
+
 def _ordered(parameters: Any) -> list[Any]:
     if isinstance(parameters, set | frozenset):
         raise TypeError("an optimizer needs its parameters in a fixed order, for its saved state; got a set.")
@@ -267,3 +276,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return list(map(_plain, value))
     return value.tolist() if isinstance(value, np.generic | np.ndarray | Tensor) else value
+
+
+def without_dust(average: Tensor) -> Tensor:
+    """A running mean whose gradient has stopped would decay into subnormals, which are slow and move no weight."""
+    return ops.where(abs(average) < float(np.finfo(average.dtype).tiny) * 2**24, 0.0, average)
