@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from tabane.compiler.expressions import Expression, Form
-from tabane.compiler.kernels import Kernel, Loop, Store
+from tabane.compiler.kernels import Kernel, Loop, Store, Whole
 from tabane.compiler.loops import reshaped
 from tabane.compiler.views import Storage
+from tabane.ir import check_index
 from tabane.ir.types import Shape
 
 _LARGEST_KERNEL = 160  # subexpressions; past this, registers spill and compilation is slow
@@ -100,7 +101,8 @@ class Schedule:
         for kernel in reversed(self.kernels):
             if isinstance(kernel, Loop):
                 kernel.stores = [store for store in kernel.stores if store.view.storage in needed]
-            if any(view.storage in needed for view in kernel.writes()):
+            is_check = isinstance(kernel, Whole) and kernel.node.primitive is check_index  # it may have to raise
+            if is_check or any(view.storage in needed for view in kernel.writes()):
                 needed.update(view.storage for view in kernel.reads())
                 kept.append(kernel)
         return kept[::-1]

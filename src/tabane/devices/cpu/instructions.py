@@ -15,6 +15,7 @@ from tabane.devices.cpu.language import (
     constant,
     emit,
     intrinsic,
+    joined,
     loop,
     matched,
     target,
@@ -101,6 +102,12 @@ _INSTRUCTIONS: dict[str, Callable[..., Value]] = {
 }
 
 
+def _scalef(x: Value, exponent: Value) -> Value:
+    every_lane, current_rounding = "i16 -1", "i32 4"
+    name = "llvm.x86.avx512.mask.scalef.ps.512"
+    return call(name, x, exponent, x, every_lane, current_rounding, returns=float32, lanes=16)
+
+
 def _per_lane(name: str, *operands: Value) -> Value:
     """Calls the C library for one lane after another."""
     dtype, results = operands[0].dtype, Variable(operands[0])
@@ -123,12 +130,8 @@ def compute(name: str, *operands: Value, **params: Any) -> Value:
     """Generates an elementwise primitive on vectors."""
     primitive, x = ir.PRIMITIVES[name], operands[0]
     assert isinstance(primitive, ir.Elementwise)
-    if primitive is ir.scale_by_power_of_two and x.dtype == float32 and x.lanes == 16 and target().has("avx512f"):
-        every_lane, current_rounding = "i16 -1", "i32 4"
-        scaled: Value = call(
-            "llvm.x86.avx512.mask.scalef.ps.512", *operands, x, every_lane, current_rounding, returns=float32, lanes=16
-        )
-        return scaled
+    if primitive is ir.scale_by_power_of_two and x.dtype == float32 and x.lanes >= 16 and target().has("avx512f"):
+        return joined(list(map(_scalef, x.cut(16), operands[1].cut(16))))
     formula = _formula(name, tuple(each.dtype for each in operands), tuple(params.items()))
     if formula is None:
         return _per_lane(primitive.libm, *operands) if primitive.libm else _INSTRUCTIONS[name](*operands, **params)

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -156,6 +156,10 @@ class Value:
             self.dtype, len(lanes), f"shufflevector {self}, {self if other is None else other}, {_listed(lanes, int32)}"
         )
 
+    def cut(self, lanes: int) -> list[Value]:
+        """This vector as consecutive narrower ones."""
+        return [self.shuffled(range(first, first + lanes)) for first in range(0, self.lanes, lanes)]
+
     def viewed(self, dtype: DType) -> Value:
         """The same bits."""
         return emit(dtype, self.lanes, f"bitcast {self} to {type_name(dtype, self.lanes)}")
@@ -188,6 +192,14 @@ def emit(dtype: DType, lanes: int, instruction: str) -> Value:
 
 def _listed(numbers: Sequence[int], dtype: DType) -> Value:
     return Value(f"<{', '.join(f'{type_name(dtype)} {number}' for number in numbers)}>", dtype, len(numbers))
+
+
+def joined(parts: Sequence[Value]) -> Value:
+    """The inverse of `cut`, for a power of two of parts."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return low.shuffled(range(2 * low.lanes), high)
 
 
 def lane_numbers(lanes: int, dtype: DType = int32) -> Value:
@@ -323,9 +335,6 @@ class Pointer:
         name = f"llvm.masked.scatter.{_suffix(value.dtype, value.lanes)}.v{value.lanes}p0"
         call(name, value, self._addresses(offsets), _or_all(mask, offsets))
 
-    def prefetch(self) -> None:
-        call("llvm.prefetch.p0", self, "i32 0", "i32 3", "i32 1")
-
     def atomic_load(self) -> Value:
         return emit(self.dtype, 0, f"load atomic {type_name(self.dtype)}, {self} acquire, align 8")
 
@@ -420,13 +429,25 @@ def first_lanes(count: Value, lanes: int) -> Value:
     return lane_numbers(lanes) < count.astype(int32)
 
 
-def vectors(start: Operand, stop: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
-    """Loops over whole vectors with no mask, and then generates the body again for what is left, with one."""
-    whole = stop - ((stop - start) & (lanes - 1))
-    for index in loop(start, whole, lanes):
-        yield index, None
-    with when(whole < stop):
-        yield whole, first_lanes(stop - whole, lanes)
+class Span(NamedTuple):
+    """Consecutive elements, one in each lane. With a mask, only its lanes exist."""
+
+    start: Value
+    lanes: int
+    mask: Value | None
+
+
+def spans(start: Operand, stop: Value, lanes: int, together: int = 1) -> Iterator[Span]:
+    """Loops over whole vectors, `together` at a time, then generates the body again for the rest, with a mask."""
+    whole = stop - ((stop - start) & (together * lanes - 1))
+    for index in loop(start, whole, together * lanes):
+        yield Span(index, together * lanes, None)
+    if together == 1:
+        with when(whole < stop):
+            yield Span(whole, lanes, first_lanes(stop - whole, lanes))
+    else:
+        for index in loop(whole, stop, lanes):
+            yield Span(index, lanes, first_lanes(stop - index, lanes))
 
 
 def leave(result: Operand = 0) -> None:
@@ -435,24 +456,20 @@ def leave(result: Operand = 0) -> None:
     _label(_module.get().name())
 
 
-def define(body: Callable[..., object], name: str = "", inline: bool = True) -> str:
-    """Generates `body` as a function that returns an int64, and gives its name.
-
-    Its parameters are int64 Values, or Pointers to int64 where they are annotated `Pointer`.
-    """
-    module, name = _module.get(), name or body.__name__
-    parameters = [
-        Pointer(module.name(), int64) if annotation == "Pointer" else Value(module.name(), int64)
-        for parameter, annotation in body.__annotations__.items()
-        if parameter != "return"
-    ]
-    outer, module.entry, module.lines = (module.entry, module.lines), [], []
-    module.declarations[name] = ""
+def define(name: str, types: Sequence[type], body: Callable[..., object]) -> None:
+    """Generates a function that returns an int64. Its parameters are int64 Values, or Pointers to int64."""
+    module = _module.get()
+    parameters = [kind(module.name(), int64) for kind in types]
+    module.entry, module.lines, module.declarations[name] = [], [], ""
     body(*parameters)
-    header = f"define i64 @{name}({', '.join(map(str, parameters))}) nounwind {'' if inline else 'noinline'} {{"
+    header = f"define i64 @{name}({', '.join(map(str, parameters))}) nounwind {{"
     module.definitions.append("\n".join([header, *module.entry, *module.lines, "ret i64 0", "}"]))
-    module.entry, module.lines = outer
-    return name
+
+
+def function(body: Callable[..., object]) -> None:
+    """A decorator that defines a function by the name and annotations of a Python one."""
+    annotations = [kind for name, kind in body.__annotations__.items() if name != "return"]
+    define(body.__name__, [{"Pointer": Pointer, "Value": Value}[kind] for kind in annotations], body)
 
 
 def run(function: str | Value, *arguments: Operand | Pointer) -> Value:

@@ -22,7 +22,7 @@ from tabane.devices.cpu.language import (
     Value,
     Variable,
     call,
-    define,
+    function,
     leave,
     loop,
     repeat,
@@ -93,6 +93,7 @@ def _has_work(share: Pointer) -> Value:
 
 
 def generate_pool() -> None:
+    @function
     def drain(state: Pointer, me: Value, victims: Value) -> None:
         count = Variable(0)
         for distance in loop(0, victims):
@@ -116,6 +117,7 @@ def generate_pool() -> None:
         with when(count.value > 0):
             (state + _DONE).atomic_add(count.value)
 
+    @function
     def work(state: Pointer, me: Value) -> None:
         """Helps with launches, and returns once there have been none for a while."""
         spins = Variable(0)
@@ -130,6 +132,7 @@ def generate_pool() -> None:
                     leave()
                 spins.value = 0
 
+    @function
     def run_list(words: Pointer, table: Pointer, first: Value, last: Value) -> None:
         """Runs launches `first` to `last`. Returns 0, or one more than the number of the launch that failed."""
         header, entries = read(Header, words)
@@ -174,10 +177,6 @@ def generate_pool() -> None:
             with when(table[TIMED].differs(0)):
                 duration[0] = _clock(state) - duration[0]
         table[FINISHED] = last.equals(header.launches).astype(int64)
-
-    define(drain)
-    define(work)
-    define(run_list)
 
 
 class Pool:

@@ -22,7 +22,7 @@ from tabane.devices.cpu.language import (
     Variable,
     blocks,
     constant,
-    define,
+    function,
     lane_numbers,
     larger,
     loop,
@@ -117,6 +117,7 @@ class _Head:
 
 
 def generate_forward(dtype: DType) -> None:
+    @function
     def forward(words: Pointer, first: Value, last: Value, scratch: Pointer) -> None:
         sizes, _ = read(_Sizes, words)
         per_head = ceil_divide(sizes.queries, sizes.query_block)
@@ -163,8 +164,6 @@ def generate_forward(dtype: DType) -> None:
             for row in loop(0, count):
                 log_totals.at(query + row).start[0] = totals.start[row]
 
-    define(forward)
-
 
 def _scale_lanes(matrix: _Matrix, rows: Value, lane: Value, factor: Value) -> None:
     for row in loop(0, rows):
@@ -173,6 +172,7 @@ def _scale_lanes(matrix: _Matrix, rows: Value, lane: Value, factor: Value) -> No
 
 
 def generate_backward(dtype: DType) -> None:
+    @function
     def backward(words: Pointer, first: Value, last: Value, scratch: Pointer) -> None:
         for task in loop(first, last):
             head = _Head(words, scratch, dtype, 9, task)
@@ -217,8 +217,6 @@ def generate_backward(dtype: DType) -> None:
                 head.copy(to_q.at(query), query_sums.T, count, width, pad=False)
             head.copy(to_k, key_sums, sizes.keys, width, pad=False)
             head.copy(to_v, value_sums, sizes.keys, value_width, pad=False)
-
-    define(backward)
 
 
 def attention_launch(kernel: Whole) -> Launch:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
 from tabane import ir
-from tabane.compiler.expressions import Form, operation_cost
+from tabane.compiler.expressions import Form
 from tabane.compiler.kernels import Loop
 from tabane.compiler.listing import Access, Line, Listing, Step, split
+from tabane.compiler.passes import Pass, Varies, cost_of, passes_of
 from tabane.devices.cpu.instructions import compute, fold_lanes
 from tabane.devices.cpu.language import (
     Pointer,
+    Span,
     Value,
     Variable,
     blocks,
@@ -23,244 +22,189 @@ from tabane.devices.cpu.language import (
     define,
     lane_numbers,
     loop,
+    spans,
     target,
-    vectors,
     where,
 )
 from tabane.devices.cpu.launches import Code, Word, leading_axes, leading_offsets, round_up, view_words
-from tabane.ir.types import float32, int64
+from tabane.ir.types import DType, float32, int64
 
-_WORTH_KEEPING = 10  # instructions; a cheaper value is computed again by a later pass over the row
 _CHUNK = 1024  # a row's total is a total of such chunks, which bounds its rounding error
 _WIDEST = 8  # bytes
-
-
-class _Varies(IntEnum):
-    NEVER = 0
-    BY_ROW = 1
-    BY_COLUMN = 2
-
-
-class _Pass(NamedTuple):
-    """One trip along a row. A value that needs one of the row's totals waits for the trip after it."""
-
-    lines: list[int]
-    totals: list[int]
-    stores: list[int]
-
-
-class _Passes:
-    """When each line of a Listing is computed."""
-
-    def __init__(self, listing: Listing) -> None:
-        self.varies: list[_Varies] = []
-        self.phase: list[int] = []
-        cones: list[set[int]] = []
-        for i, line in enumerate(listing.lines):
-            own = {None: 0, Step.NOWHERE: 0, Step.ZERO: 1}.get(line.access and line.access.step, 2)
-            varies = max(
-                [2 if line.form in (Form.PRODUCT, Form.COLUMN_TOTAL) else own, *(self.varies[x] for x in line.operands)]
-            )
-            is_total = line.form is Form.ROW_TOTAL
-            self.varies.append(_Varies.BY_ROW if is_total else _Varies(varies))
-            self.phase.append(max((self.phase[x] for x in line.operands), default=0) + is_total)
-            cones.append(
-                {i}.union(*(cones[x] for x in line.operands)) if self.varies[i] is _Varies.BY_COLUMN else set()
-            )
-
-        def cost(i: int) -> int:
-            return sum(
-                operation_cost(line.detail[0]) for x in cones[i] if (line := listing.lines[x]).form is Form.APPLY
-            )
-
-        self.kept: dict[int, int] = {}  # a line that waits in scratch for later passes, and its place there
-        self.passes: list[_Pass] = []
-        computed: set[int] = set()
-        for phase in range(max(self.phase) + 1):
-            totals = [
-                i for i, line in enumerate(listing.lines) if line.form is Form.ROW_TOTAL and self.phase[i] == phase + 1
-            ]
-            stores = [
-                i for i, (to, x) in enumerate(listing.stores) if to.step is not Step.ZERO and self.phase[x] == phase
-            ]
-            needed = {listing.lines[i].operands[0] for i in totals} | {listing.stores[i][1] for i in stores}
-            lines = []
-            for i in reversed(range(len(listing.lines))):
-                if i in needed and self.varies[i] is _Varies.BY_COLUMN:
-                    lines.append(i)
-                    if i in computed and cost(i) >= _WORTH_KEEPING:
-                        self.kept.setdefault(i, len(self.kept))
-                    else:
-                        needed.update(listing.lines[i].operands)
-            computed.update(lines)
-            self.passes.append(_Pass(lines[::-1], totals, stores))
-
-
-_passes = functools.lru_cache(maxsize=256)(_Passes)
-
-
-def _reduction(line: Line) -> tuple[str, Value]:
-    reduction = ir.PRIMITIVES[line.detail]
-    assert isinstance(reduction, ir.Reduction)
-    return reduction.combine.name, constant(reduction.identity(line.dtype), line.dtype, target().lanes(float32))
+_LONG_CHAIN = 12  # instructions
 
 
 class _Cursor:
-    """An access as the loops move: a pointer, or for a position a plain number."""
+    """An access as the loops move. Without a row it is at the first; without a span it gives one number."""
 
     def __init__(self, words: Pointer, offset: Value, access: Access) -> None:
-        entry = words + 3 * access.view
-        self.start, self.row_stride, self.column_stride = entry[0], entry[1], entry[2]
+        self.start, self.row_stride, self.column_stride = (words[3 * access.view + i] for i in range(3))
         self.step, self.in_memory, self.offset = access.step, access.in_memory, offset
-        self.lanes = target().lanes(float32)
 
-    def _position(self, row: Value | None, column: Value | None) -> Value:
+    def _position(self, row: Value | None, span: Span | None) -> Value:
         position = self.offset if row is None else self.offset + row * self.row_stride
-        if column is None or self.step in (Step.NOWHERE, Step.ZERO):
+        if span is None or self.step in (Step.NOWHERE, Step.ZERO):
             return position
         if self.step is Step.ONE:
-            return position + column
-        return position + column * self.column_stride + lane_numbers(self.lanes, int64) * self.column_stride
+            return position + span.start
+        return position + span.start * self.column_stride + lane_numbers(span.lanes, int64) * self.column_stride
 
-    def load(
-        self, line: Line, row: Value | None, column: Value | None, mask: Value | None, shift: Value | int = 0
-    ) -> Value:
-        position = self._position(row, column) + shift
-        consecutive = self.step is Step.ONE
-        if consecutive and (position.lanes or not self.in_memory):
-            position, consecutive = position + lane_numbers(self.lanes, int64), False
+    def load(self, dtype: DType, row: Value | None, span: Span | None, shift: Value | int = 0) -> Value:
+        position, memory = self._position(row, span) + shift, Pointer.at(self.start, dtype)
+        if span and self.step is Step.ONE:
+            if self.in_memory and not position.lanes:
+                return (memory + position).load(span.lanes, span.mask)
+            position += lane_numbers(span.lanes, int64)
         if not self.in_memory:
-            return (position + self.start).spread(self.lanes)
-        memory = Pointer.at(self.start, line.dtype)
-        if position.lanes:
-            return memory.gather(position, mask)
-        return (memory + position).load(self.lanes, mask) if consecutive else memory[position].spread(self.lanes)
+            return position + self.start
+        return memory.gather(position, span.mask) if span and position.lanes else memory[position]
 
-    def store(self, value: Value, row: Value | None, column: Value | None, mask: Value | None) -> None:
-        memory, position = Pointer.at(self.start, value.dtype), self._position(row, column)
-        if position.lanes:
-            memory.scatter(position, value, mask)
+    def store(self, value: Value, row: Value | None, span: Span | None) -> None:
+        memory, position = Pointer.at(self.start, value.dtype), self._position(row, span)
+        if span is None:
+            memory[position] = value.lane(0)
+        elif position.lanes:
+            memory.scatter(position, value, span.mask)
         else:
-            (memory + position).store(value.lane(0) if self.step is Step.ZERO else value, mask)
+            (memory + position).store(value, span.mask)
+
+
+class _Block(NamedTuple):
+    matrix: Value
+    first_row: Value
+    last_row: Value
+    first_column: Value
+    last_column: Value
+    row_part: Value
+    column_part: Value
+    scratch: Pointer  # the block of the matrix product if there is one, and otherwise room for the kept lines
+    product_stride: Value
+
+
+class _Body:
+    """Every value is a vector. One that does not vary along the row is the same in all its lanes."""
+
+    def __init__(self, listing: Listing, words: Pointer, block: _Block) -> None:
+        self.lines, self.stores = listing
+        self.schedule, self.block, self.lanes = passes_of(listing), block, target().lanes(float32)
+        accesses = [*(line.access for line in self.lines if line.access), *(to for to, _ in self.stores)]
+        offsets = leading_offsets(words + words[0], block.matrix, len(accesses))
+        self.cursors = {access: _Cursor(words + 1, offsets[access.view], access) for access in accesses}
+        part_strides = words + 1 + 3 * len(accesses)
+        for i, (to, x) in enumerate(self.stores):
+            parts = {Form.ROW_TOTAL: block.column_part, Form.COLUMN_TOTAL: block.row_part}
+            if self.lines[x].form in parts:
+                self.cursors[to].offset += part_strides[i] * parts[self.lines[x].form]
+        self.extras = part_strides + len(self.stores)
+        self.strides = {i: self.extras[i] for line in self.lines if line.form is Form.GATHER for i in line.detail}
+        self.values: dict[int, Value] = {}
+
+    def generate(self) -> None:
+        block = self.block
+        for i, varies in enumerate(self.schedule.varies):
+            if varies is Varies.NEVER:
+                self.values[i] = self._line(i, None, None).spread(self.lanes)
+        for to, x in self.stores:
+            if self.lines[x].form is Form.COLUMN_TOTAL:
+                for span in spans(block.first_column, block.last_column, self.lanes):
+                    self.cursors[to].store(self._identity(x), None, span)
+        for row in loop(block.first_row, block.last_row):
+            for each in self.schedule.passes:
+                for i in each.before:
+                    self.values[i] = self._line(i, row, None).spread(self.lanes)
+                if each.totals or each.stores:
+                    self._pass(each, row)
+            for to, x in self.stores:
+                if to.step is Step.ZERO:
+                    self.cursors[to].store(self.values[x], row, None)
+
+    def _operand(self, i: int, span: Span | None) -> Value:
+        value = self.values[i]
+        return value if span is None or value.lanes == span.lanes else value.lane(0).spread(span.lanes)
+
+    def _line(self, i: int, row: Value | None, span: Span | None) -> Value:
+        line, block = self.lines[i], self.block
+        if line.form is Form.APPLY:
+            return compute(line.detail[0], *(self._operand(x, span) for x in line.operands), **dict(line.detail[1:]))
+        if line.form is Form.LITERAL:
+            if isinstance(line.detail, bytes):
+                return constant(np.frombuffer(line.detail, line.dtype)[0], line.dtype)
+            return (self.extras + line.detail).to(line.dtype)[0]
+        if line.form is Form.PRODUCT:
+            assert row is not None and span
+            offset = (row - block.first_row) * block.product_stride + (span.start - block.first_column)
+            return (block.scratch.to(line.dtype) + offset).load(span.lanes, span.mask)
+        if line.form is Form.COLUMN_TOTAL:
+            return self._operand(line.operands[0], span)
+        assert line.access
+        shift: Value | int = 0
+        for x, at in zip(line.operands, line.detail or ()):
+            index = self.values[x] if self.schedule.varies[x] is Varies.BY_COLUMN else self.values[x].lane(0)
+            shift = index * self.strides[at] + shift
+        return self.cursors[line.access].load(line.dtype, row, span, shift)
+
+    def _reduction(self, i: int) -> ir.Reduction:
+        reduction = ir.PRIMITIVES[self.lines[i].detail]
+        assert isinstance(reduction, ir.Reduction)
+        return reduction
+
+    def _identity(self, i: int) -> Value:
+        dtype = self.lines[i].dtype
+        return constant(self._reduction(i).identity(dtype), dtype, self.lanes)
+
+    def _combine(self, i: int, a: Value, b: Value) -> Value:
+        return compute(self._reduction(i).combine.name, a, b)
+
+    def _kept(self, i: int, span: Span) -> Pointer:
+        block = self.block
+        slot = block.scratch + self.schedule.kept[i] * round_up(block.last_column - block.first_column, self.lanes)
+        return slot.to(self.lines[i].dtype) + (span.start - block.first_column)
+
+    def _pass(self, each: Pass, row: Value) -> None:
+        first, last = self.block.first_column, self.block.last_column
+        # One vector's chain of dependent instructions would leave most of the processor's units waiting.
+        is_long = cost_of([self.lines[i] for i in each.lines]) >= _LONG_CHAIN
+        together = target().registers // 16 if is_long else 1
+        totals = {i: Variable(self._identity(i)) for i in each.totals}
+        for start, count in blocks(first, last, _CHUNK) if totals else [(first, last - first)]:
+            running = {i: Variable(self._identity(i)) for i in each.totals}
+            for span in spans(start, start + count, self.lanes, together):
+                self._span(each, row, span, running)
+            for i, total in totals.items():
+                total.value = self._combine(i, total.value, running[i].value)
+        for i, total in totals.items():
+            self.values[i] = fold_lanes(self._reduction(i).combine.name, total.value)
+
+    def _span(self, each: Pass, row: Value, span: Span, running: dict[int, Variable]) -> None:
+        for i in each.recalled:
+            self.values[i] = self._kept(i, span).load(span.lanes)
+        for i in each.lines:
+            self.values[i] = self._line(i, row, span)
+            if i in self.schedule.kept:
+                self._kept(i, span).store(self.values[i])
+        for i, total in running.items():
+            terms = self._operand(self.lines[i].operands[0], span)
+            for term in (terms if span.mask is None else where(span.mask, terms, self._identity(i))).cut(self.lanes):
+                total.value = self._combine(i, term, total.value)
+        # Stores follow all the loads, so that one may overwrite an input.
+        for to, x in (self.stores[i] for i in each.stores):
+            value, cursor = self._operand(x, span), self.cursors[to]
+            if self.lines[x].form is Form.COLUMN_TOTAL:
+                cursor.store(self._combine(x, value, cursor.load(value.dtype, None, span)), None, span)
+            else:
+                cursor.store(value, row, span)
 
 
 def generate_body(listing: Listing) -> None:
-    lines, schedule, lanes = listing.lines, _passes(listing), target().lanes(float32)
-    accesses = sorted([*(line.access for line in lines if line.access), *(to for to, _ in listing.stores)])
+    define("body", [Pointer, *_BLOCK_TYPES], lambda words, *block: _Body(listing, words, _Block(*block)).generate())
 
-    def body(
-        words: Pointer,
-        matrix: Value,
-        first_row: Value,
-        last_row: Value,
-        first_column: Value,
-        last_column: Value,
-        row_part: Value,
-        column_part: Value,
-        scratch: Pointer,
-        product_stride: Value,
-    ) -> None:
-        """`scratch` holds the block of the matrix product, if there is one, and otherwise the kept values."""
-        part_strides, extras = words + 1 + 3 * len(accesses), words + 1 + 3 * len(accesses) + len(listing.stores)
-        offsets = leading_offsets(words + words[0], matrix, len(accesses))
-        cursors = {access: _Cursor(words + 1, offsets[access.view], access) for access in accesses}
-        for i, (to, x) in enumerate(listing.stores):
-            if lines[x].form in (Form.ROW_TOTAL, Form.COLUMN_TOTAL):
-                cursors[to].offset += part_strides[i] * (column_part if lines[x].form is Form.ROW_TOTAL else row_part)
-        strides = {i: extras[i] for line in lines if line.form is Form.GATHER for i in line.detail}
-        values: dict[int, Value] = {}
 
-        def evaluate(i: int, row: Value | None = None, column: Value | None = None, mask: Value | None = None) -> Value:
-            line = lines[i]
-            operands = [values[x] for x in line.operands]
-            if line.form is Form.APPLY:
-                return compute(line.detail[0], *operands, **dict(line.detail[1:]))
-            if line.form is Form.LITERAL:
-                if isinstance(line.detail, bytes):
-                    return constant(np.frombuffer(line.detail, line.dtype)[0], line.dtype, lanes)
-                return (extras + line.detail).to(line.dtype)[0].spread(lanes)
-            if line.form is Form.PRODUCT:
-                assert row is not None and column is not None
-                return (scratch.to(line.dtype) + (row - first_row) * product_stride + (column - first_column)).load(
-                    lanes, mask
-                )
-            if line.form is Form.COLUMN_TOTAL:
-                return operands[0]
-            assert line.access
-            shifts = [
-                (index if schedule.varies[x] is _Varies.BY_COLUMN else index.lane(0)) * strides[at]
-                for x, index, at in zip(line.operands, operands, line.detail or ())
-            ]
-            return cursors[line.access].load(line, row, column, mask, sum(shifts))
-
-        def kept(i: int, column: Value) -> Pointer:
-            slot = scratch + schedule.kept[i] * round_up(last_column - first_column, lanes)
-            return slot.to(lines[i].dtype) + (column - first_column)
-
-        def columns(chunked: bool, finish_chunk: Callable[[], None]) -> Iterator[tuple[Value, Value | None]]:
-            for start, count in (
-                blocks(first_column, last_column, _CHUNK) if chunked else [(first_column, last_column - first_column)]
-            ):
-                yield from vectors(start, start + count, lanes)
-                finish_chunk()
-
-        def run_pass(each: _Pass, row: Value, done: set[int]) -> None:
-            rules = {i: _reduction(lines[i]) for i in each.totals}
-            totals, running = ({i: Variable(identity) for i, (_, identity) in rules.items()} for _ in range(2))
-
-            def finish_chunk() -> None:
-                for i, (combine, identity) in rules.items():
-                    totals[i].value, running[i].value = compute(combine, totals[i].value, running[i].value), identity
-
-            for column, mask in columns(bool(rules), finish_chunk):
-                for i in each.lines:
-                    waiting = i in schedule.kept and i in done
-                    values[i] = kept(i, column).load(lanes) if waiting else evaluate(i, row, column, mask)
-                    if i in schedule.kept and not waiting:
-                        kept(i, column).store(values[i])
-                for i, (combine, identity) in rules.items():
-                    term = values[lines[i].operands[0]]
-                    running[i].value = compute(
-                        combine, term if mask is None else where(mask, term, identity), running[i].value
-                    )
-                for to, x in (
-                    listing.stores[i] for i in each.stores
-                ):  # after all loads, so an input can be overwritten
-                    value = values[x]
-                    if lines[x].form is Form.COLUMN_TOTAL:
-                        value = compute(_reduction(lines[x])[0], value, cursors[to].load(lines[x], None, column, mask))
-                    cursors[to].store(value, row, column, mask)
-            for i, (combine, _) in rules.items():
-                values[i] = fold_lanes(combine, totals[i].value)
-
-        for i in range(len(lines)):
-            if schedule.varies[i] is _Varies.NEVER:
-                values[i] = evaluate(i)
-        for to, x in listing.stores:
-            if lines[x].form is Form.COLUMN_TOTAL:
-                for column, mask in vectors(first_column, last_column, lanes):
-                    cursors[to].store(_reduction(lines[x])[1], None, column, mask)
-        for row in loop(first_row, last_row):
-            done: set[int] = set()
-            for phase, each in enumerate(schedule.passes):
-                for i, line in enumerate(lines):
-                    if (
-                        schedule.varies[i] is _Varies.BY_ROW
-                        and schedule.phase[i] == phase
-                        and line.form is not Form.ROW_TOTAL
-                    ):
-                        values[i] = evaluate(i, row)
-                if each.totals or each.stores:
-                    run_pass(each, row, done)
-                    done.update(each.lines)
-            for to, x in listing.stores:
-                if to.step is Step.ZERO:
-                    cursors[to].store(values[x], row, None, None)
-
-    define(body)
+_BLOCK_TYPES = [Pointer if name == "scratch" else Value for name in _Block._fields]
 
 
 class Body(NamedTuple):
+    """`code(words, *block)` computes a block, which is given as the fields of `_Block`."""
+
     name: str
     code: Code
     words: list[Word]
@@ -268,22 +212,20 @@ class Body(NamedTuple):
     scratch: int  # bytes for each column
 
 
+def _name(line: Line) -> str | None:
+    is_total = line.form in (Form.ROW_TOTAL, Form.COLUMN_TOTAL)
+    return line.detail[0] if line.form is Form.APPLY else line.detail if is_total else None
+
+
 def body_of(kernel: Loop) -> Body:
     listing, arguments = split(kernel)
     words = [word for view in arguments.views for word in view_words(view)]
     words += [*arguments.part_strides, *arguments.words]
-    names = [
-        line.detail[0] if line.form is Form.APPLY else line.detail for line in listing.lines if line.form in _NAMED
-    ]
-    cost = sum(operation_cost(line.detail[0]) for line in listing.lines if line.form is Form.APPLY) // 2
-    cost += sum(16 if line.access.step is Step.ANY else 2 for line in listing.lines if line.access)
+    loads = sum(16 if line.access.step is Step.ANY else 2 for line in listing.lines if line.access)
     return Body(
-        " ".join(dict.fromkeys(names)),
+        " ".join(filter(None, dict.fromkeys(map(_name, listing.lines)))),
         Code("body", generate_body, (listing,)),
         [1 + len(words), *words, *leading_axes(kernel.shape, arguments.views)],
-        cost + 2 * len(listing.stores),
-        _WIDEST * len(_passes(listing).kept),
+        cost_of(list(listing.lines)) // 2 + loads + 2 * len(listing.stores),
+        _WIDEST * len(passes_of(listing).kept),
     )
-
-
-_NAMED = (Form.APPLY, Form.ROW_TOTAL, Form.COLUMN_TOTAL)

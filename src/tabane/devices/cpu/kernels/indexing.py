@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tabane.compiler.kernels import Whole
 from tabane.devices.cpu.instructions import compute
-from tabane.devices.cpu.language import Pointer, Value, define, leave, loop, target, vectors, when, where
+from tabane.devices.cpu.language import Pointer, Value, function, leave, loop, spans, target, when, where
 from tabane.devices.cpu.launches import Code, Launch, ceil_divide, read
 from tabane.ir.types import DType, float32, int64
 
@@ -22,9 +22,10 @@ class _Check(NamedTuple):
 
 
 def generate_check(dtype: DType) -> None:
+    @function
     def check(words: Pointer, first: Value, last: Value, scratch: Pointer) -> None:
         (given, _), lanes = read(_Check, words), target().lanes(int64)
-        for at, mask in vectors(0, given.length, lanes):
+        for at, _, mask in spans(0, given.length, lanes):
             index = (Pointer.at(given.indices, dtype) + at).load(lanes, mask).astype(int64)
             ignored = index.equals(given.ignored) & given.ignores.differs(0)
             bad = ((index < (0 if dtype.kind == "u" else given.low)) | (index >= given.size)) & ~ignored
@@ -33,8 +34,6 @@ def generate_check(dtype: DType) -> None:
             (Pointer.at(given.out, int64) + at).store(
                 where(ignored, -1, where(index < 0, index + given.size, index)), mask
             )
-
-    define(check)
 
 
 def check_launch(kernel: Whole) -> Launch:
@@ -62,6 +61,7 @@ def generate_scatter(dtype: DType, mode: str) -> None:
         name = {"add": "add", "max": "maximum", "min": "minimum"}.get(mode)
         at.store(compute(name, at.load(update.lanes, mask), update) if name else update, mask)
 
+    @function
     def scatter(words: Pointer, first: Value, last: Value, scratch: Pointer) -> None:
         """Each task owns a range of rows and applies their updates in order, so there is no race and one result."""
         given, _ = read(_Scatter, words)
@@ -72,14 +72,12 @@ def generate_scatter(dtype: DType, mode: str) -> None:
                 with when(given.width.equals(1)):
                     combine(out + row, (updates + i).load(1), None)
                 with when(given.width.differs(1)):
-                    for column, mask in vectors(0, given.width, lanes):
+                    for column, _, mask in spans(0, given.width, lanes):
                         combine(
                             out + row * given.width + column,
                             (updates + i * given.width + column).load(lanes, mask),
                             mask,
                         )
-
-    define(scatter)
 
 
 def scatter_launch(kernel: Whole, threads: int) -> Launch:

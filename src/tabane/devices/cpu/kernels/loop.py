@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tabane.compiler.kernels import Loop
 from tabane.devices.cpu.kernels.body import body_of
-from tabane.devices.cpu.language import Pointer, Value, define, loop, run, smaller
+from tabane.devices.cpu.language import Pointer, Value, function, loop, run, smaller
 from tabane.devices.cpu.launches import Code, Launch, ceil_divide, read, round_up, working_space
 from tabane.ir.types import int64
 
@@ -22,6 +22,7 @@ class _Blocks(NamedTuple):
 
 
 def generate_driver() -> None:
+    @function
     def driver(words: Pointer, first: Value, last: Value, scratch: Pointer) -> None:
         grid, body_words = read(_Blocks, words)
         across, down = ceil_divide(grid.columns, grid.column_block), ceil_divide(grid.rows, grid.row_block)
@@ -34,8 +35,6 @@ def generate_driver() -> None:
             )
             space = working_space(scratch, int64)
             run(grid.body, body_words, matrix, row, last_row, column, last_column, row_part, column_part, space, 0)
-
-    define(driver)
 
 
 def loop_launch(kernel: Loop) -> Launch:

@@ -8,15 +8,15 @@ from tabane.devices.cpu.language import (
     Variable,
     blocks,
     constant,
-    define,
     first_lanes,
+    function,
     lane_numbers,
     leave,
     loop,
     multiply_add,
     repeat,
+    spans,
     target,
-    vectors,
     when,
 )
 from tabane.devices.cpu.launches import Code
@@ -38,7 +38,7 @@ def copy_code(dtype: DType) -> Code:
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
-    """A square of vectors, by exchanging ever smaller blocks across the diagonal."""
+    """A square of spans, by exchanging ever smaller blocks across the diagonal."""
     count, half = len(rows), len(rows) // 2
     while half:
         low = [lane + (count - half if lane & half else 0) for lane in range(count)]
@@ -51,6 +51,7 @@ def _transposed(rows: list[Value]) -> list[Value]:
 def generate_tile(dtype: DType) -> None:
     lanes, widest = target().lanes(dtype), panel_vectors(target())
 
+    @function
     def multiply(
         out: Pointer,
         out_stride: Value,
@@ -92,6 +93,7 @@ def generate_tile(dtype: DType) -> None:
                             tile(row.value, column, height, width)
                             row.value += height
 
+    @function
     def copy(
         out: Pointer,
         out_stride: Value,
@@ -110,11 +112,11 @@ def generate_tile(dtype: DType) -> None:
 
         with when(column_stride.equals(1) | columns.equals(1)):
             for row in loop(0, rows):
-                for column, mask in vectors(0, columns, lanes):
+                for column, _, mask in spans(0, columns, lanes):
                     write(row, column, (source + row * row_stride + column).load(lanes, mask), mask)
             leave()
         with when(row_stride.equals(1)):
-            for column, mask in vectors(0, columns, lanes):
+            for column, _, mask in spans(0, columns, lanes):
                 for row, count in blocks(0, rows, lanes):
                     corner = source + column * column_stride + row
                     with when(count.equals(lanes) & (mask is None)):
@@ -132,9 +134,6 @@ def generate_tile(dtype: DType) -> None:
                                 write(row + i, column, vector, mask)
             leave()
         for row in loop(0, rows):
-            for column, mask in vectors(0, columns, lanes):
+            for column, _, mask in spans(0, columns, lanes):
                 offsets = (lane_numbers(lanes, int64) + column) * column_stride
                 write(row, column, (source + row * row_stride).gather(offsets, mask), mask)
-
-    define(multiply)
-    define(copy)
