@@ -89,9 +89,10 @@ def test_identities_vanish(identity):
     assert primitives(identity) == []
 
 
-def test_only_exact_reciprocals_replace_a_division():
-    assert "divide" not in primitives(lambda x: x / 8)
-    assert "divide" in primitives(lambda x: x / 3)
+def test_a_division_stays_one_whatever_the_divisor():
+    """Otherwise a mean over 64 examples would need another kernel than a mean over 63."""
+    assert primitives(lambda x: x / 64) == primitives(lambda x: x / 63) == ["constant", "divide"]
+    assert primitives(lambda x: x / 1) == []
 
 
 @pytest.mark.parametrize(

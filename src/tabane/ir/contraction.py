@@ -10,7 +10,6 @@ import numpy as np
 from tabane.ir.errors import ShapeError
 from tabane.ir.movement import all_batched, broadcast, broadcast_shapes, moveaxis, transpose
 from tabane.ir.node import Node, Primitive
-from tabane.ir.sources import full
 from tabane.ir.types import FLOATS, Type, int32, widened
 
 
@@ -37,10 +36,6 @@ def _batch(size: int, batched: Sequence[bool], a: Node, b: Node) -> Node:
     return matmul(*all_batched(size, batched, (a, b)))
 
 
-def _simplify(a: Node, b: Node) -> Node | None:
-    return None if a.size and b.size else full((*a.shape[:-1], b.shape[-1]), 0, a.dtype)
-
-
 # (..., m, k) @ (..., k, n), with equal leading axes and one dtype of 32 or 64 bits.
 matmul: Primitive = Primitive(
     "matmul",
@@ -48,7 +43,6 @@ matmul: Primitive = Primitive(
     reference=np.matmul,
     gradient=_gradient,
     batch=_batch,
-    simplify=_simplify,
     heavy=True,
 )
 

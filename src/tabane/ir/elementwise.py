@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -104,12 +103,6 @@ def _without(identity: float) -> Callable[[Node, Node], Node | None]:
     return lambda a, b: a if _is(b, identity) else b if _is(a, identity) else None
 
 
-def _simplify_divide(a: Node, b: Node) -> Node | None:
-    divisor = literal(b)
-    exact_reciprocal = divisor is not None and 2**-100 < abs(divisor) < 2**100 and abs(math.frexp(divisor)[0]) == 0.5
-    return a * (1 / float(divisor)) if exact_reciprocal else None
-
-
 def _cast_is_lossless(source: DType, target: DType) -> bool:
     return source in FLOATS and target in FLOATS and target.itemsize > source.itemsize
 
@@ -171,7 +164,9 @@ subtract = elementwise(
     "subtract", np.subtract, lambda g, y, a, b: (g, -g), accepts=NUMBERS, simplify=lambda a, b: a if _is(b, 0) else None
 )
 multiply = elementwise("multiply", np.multiply, lambda g, y, a, b: (g * b, g * a), accepts=DTYPES, simplify=_without(1))
-divide = elementwise("divide", np.divide, lambda g, y, a, b: (g / b, -(g / b) * y), simplify=_simplify_divide)
+divide = elementwise(
+    "divide", np.divide, lambda g, y, a, b: (g / b, -(g / b) * y), simplify=lambda a, b: a if _is(b, 1) else None
+)
 negative: Elementwise = elementwise(
     "negative",
     np.negative,

@@ -37,8 +37,8 @@ def _check_reference(x: Array, size: int, wrap: bool, ignore: int | None) -> Arr
 
 
 def _simplify_check(x: Node, size: int, wrap: bool, ignore: int | None) -> Node | None:
-    if x.primitive is constant or not x.size:
-        return full(x.shape, _check_reference(np.asarray(literal(x)), size, wrap, ignore) if x.size else 0, int64)
+    if x.primitive is constant and x.size:
+        return full(x.shape, _check_reference(np.asarray(literal(x)), size, wrap, ignore), int64)
     return None
 
 
@@ -56,9 +56,7 @@ check_index: Primitive = Primitive(
 
 def _simplify_gather(x: Node, *indices: Node) -> Node | None:
     shape = indices[0].shape + x.shape[len(indices) :]
-    if 0 in shape or not x.size:
-        return full(shape, 0, x.dtype)
-    if all(index.primitive is constant for index in indices):
+    if x.size and all(index.primitive is constant for index in indices):
         for axis, index in enumerate(indices):
             x = slice(x, axis=axis, start=int(literal(index)), count=1, step=1)
         return broadcast(x.reshape(*x.shape[len(indices) :]), shape=shape)
@@ -121,7 +119,6 @@ scatter: Primitive = Primitive(
     reference=_scatter_reference,
     gradient=_scatter_gradient,
     batch=_batch_scatter,
-    simplify=lambda x, updates, *indices, mode: None if updates.size and x.size else x,
     heavy=True,
 )
 

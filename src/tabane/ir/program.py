@@ -15,6 +15,7 @@ from tabane.ir.types import Type
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Program] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
 _DERIVED_LIMIT = 64
+_MISSING: Any = object()
 
 
 def ancestors(outputs: Iterable[Node], boundary: Container[Node] = ()) -> list[Node]:
@@ -102,9 +103,8 @@ def per_program(
     @functools.wraps(function)
     def cached(program: Program, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> _Result:
         key = (function, *args)
-        try:
-            found: _Result = program.derived[key]
-        except KeyError:
+        found: _Result = program.derived.get(key, _MISSING)
+        if found is _MISSING:
             if len(program.derived) >= _DERIVED_LIMIT:
                 program.derived.clear()
             found = program.derived[key] = function(program, *args, **kwargs)

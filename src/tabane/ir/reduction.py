@@ -49,18 +49,13 @@ def _reduction(
         total: Array = ufunc.reduce(x, axes, np.float64 if x.dtype in FLOATS else x.dtype, keepdims=True)
         return total.astype(x.dtype)
 
-    def simplify(x: Node, axes: Shape) -> Node | None:
-        if not axes:
-            return x
-        return None if x.size else full(kept(x.shape, axes), identity(x.dtype), x.dtype)
-
     primitive: Reduction = Reduction(
         f"reduce_{name}",
         infer,
         reference,
         gradient=lambda g, y, x, axes: [gradient(g, y, x, axes)],
         batch=lambda size, batched, x, axes: primitive(x, axes=tuple(axis + 1 for axis in axes)),
-        simplify=simplify,
+        simplify=lambda x, axes: None if axes else x,
         heavy=True,
         combine=combine,
         identity=identity,
@@ -122,10 +117,7 @@ def _along_axis(
     def infer(x: Type, axis: int) -> Type:
         return x if returns is None else Type(x.shape, returns)
 
-    def simplify(x: Node, axis: int) -> Node | None:
-        return None if x.size else full(x.shape, 0, infer(x.type, axis).dtype)
-
-    primitive = Primitive(name, infer, reference, gradient, batch, simplify, heavy=True)
+    primitive = Primitive(name, infer, reference, gradient, batch, heavy=True)
     return primitive
 
 

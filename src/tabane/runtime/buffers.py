@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tabane.ir.types import Array, Type
+from tabane.runtime.queue import queue
 
 ALIGNMENT = 64
 _IDLE_LIMIT = 512 << 20
@@ -55,10 +56,13 @@ class Buffer:
 
     def view(self, type: Type) -> Array:
         """The contents as an array, which is valid only while the Buffer lives."""
+        if (unfinished := queue.unfinished) and self in unfinished.writes:
+            queue.synchronize()
         return np.ndarray(type.shape, type.dtype, self.block)
 
     def export(self, type: Type) -> Array:
         """The contents as a read-only array that keeps the Buffer alive, and so unchanged."""
+        self.view(type)  # waits until it has been written
         return np.asarray(_Export(self)).view(type.dtype).reshape(type.shape)
 
     @staticmethod

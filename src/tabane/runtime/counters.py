@@ -13,5 +13,9 @@ class Counters:
     forced_copies: int = 0  # updates that could not overwrite the old value, because something still held it
     timers: list[Callable[[str, float], None]] = field(default_factory=list)  # each gets (kernel, seconds)
 
+    def time(self, kernel: str, seconds: float) -> None:
+        for timer in self.timers:
+            timer(kernel, seconds)
+
 
 counters = Counters()

@@ -12,6 +12,7 @@ import numpy as np
 from tabane.ir.errors import ShapeError, TraceError
 from tabane.ir.types import FLOATS, INTEGERS, Array, DType, Shape, widened
 from tabane.runtime.device import Device
+from tabane.runtime.queue import queue
 from tabane.tensors.flush import evaluate
 from tabane.tensors.graph import Value
 from tabane.tensors.tracing import current_trace
@@ -455,6 +456,7 @@ def eval(*tensors: Any) -> None:
     if current_trace():
         raise TraceError("a compiled function cannot compute values; call tb.eval on its result.")
     evaluate([x._value for x in leaves(tensors) if isinstance(x, Tensor)])
+    queue.synchronize()
 
 
 def _restore(array: Array, device: str, is_batched: bool) -> Tensor:

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from tabane.ir.errors import TraceError
 from tabane.runtime.buffers import pool
 from tabane.runtime.cache import Cache
+from tabane.runtime.queue import queue
 from tabane.tensors.graph import Call, Structure, Value, by_serial, live_outputs, lock, structure_of
 from tabane.tensors.regions import UNREFERENCED, Plan, Region
 
@@ -31,8 +32,8 @@ _swept_at = 0
 def _pending_calls(values: Iterable[Value]) -> list[Call]:
     """The calls that `values` wait for, last first."""
     found: dict[Call, None] = {}
-    queue = list(values)
-    for value in queue:
+    waiting = list(values)
+    for value in waiting:
         if value.data is None and (call := value.call) not in found:
             if call is None:
                 raise TraceError(
@@ -40,7 +41,7 @@ def _pending_calls(values: Iterable[Value]) -> list[Call]:
                     "tb.custom_vjp. Return it from that function, or use tb.where in place of a branch."
                 )
             found[call] = None
-            queue += call.operands
+            waiting += call.operands
     return sorted(found, key=by_serial, reverse=True)
 
 
@@ -61,6 +62,8 @@ def _run_region(calls: list[Call]) -> int:
 
     data = tuple(map(_data, values[region.inputs]))
     counts = [*map(sys.getrefcount, values)][region.counted]
+    if queue.unfinished:  # the last run holds its buffers until it is over
+        queue.synchronize()
     counts += map(sys.getrefcount, data)
     held = tuple(map(operator.gt, counts, region.own_references))
     plan = region.plans.get(held) or region.plans.put(held, Plan(region, held))

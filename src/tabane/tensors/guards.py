@@ -21,13 +21,13 @@ class Watched:
 
 
 def _logged_attribute(self: Watched, name: str) -> Any:
-    value = object.__getattribute__(self, name)
     namespace = object.__getattribute__(self, "__dict__")
     for guards in _reading.get():
-        for each in list(namespace) if name == "__dict__" else [name]:
-            if each in namespace or not callable(value):
-                guards.watch(namespace, each)
-    return value
+        if name == "__dict__":
+            guards.watch_all(namespace)
+        elif name in namespace or not hasattr(getattr(type(self), name, None), "__get__"):  # methods stay as they are
+            guards.watch(namespace, name)
+    return object.__getattribute__(self, name)
 
 
 _logging_attributes = Hook(Watched, "__getattribute__", _logged_attribute)
@@ -38,6 +38,16 @@ class _Slots:
 
     def __init__(self, holder: Any) -> None:
         self.get = functools.partial(getattr, holder)
+
+
+class _Names:
+    """The names in a namespace, as a binding that changes when one is added."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace, self._count = namespace, len(namespace)
+
+    def get(self, name: str, unbound: Any) -> Any:
+        return self if len(self._namespace) == self._count else unbound
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -64,6 +74,13 @@ class Guards:
         if (id(namespace), name) not in self._seen:
             self._seen.add((id(namespace), name))
             self.bindings.append((namespace, name, namespace.get(name, UNBOUND)))
+
+    def watch_all(self, namespace: dict[str, Any]) -> None:
+        if (id(namespace), "") not in self._seen:
+            self._seen.add((id(namespace), ""))
+            self.watch(_Names(namespace), "")
+            for name in list(namespace):
+                self.watch(namespace, name)
 
     def watch_code(self, function: Callable[..., Any], arguments: Iterable[Any]) -> None:
         """Guards the globals and closure variables that `function` names, and the attributes that it names of those

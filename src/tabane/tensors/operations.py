@@ -42,7 +42,8 @@ def _host_checks(program: Program, operands: Sequence[Kind]) -> tuple[list[Check
             else:
                 checks.append((at, functools.partial(ir.validate_indices, **node.params)))
         elif node.primitive is ir.cast and node.dtype in INTEGERS and node.operands[0].dtype == int64:
-            if (at := source(node.operands[0])) is not None and operands[at].device is None:
+            at = source(node.operands[0])
+            if at is not None and operands[at].device is None:
                 checks.append((at, functools.partial(_check_fits, dtype=node.dtype)))
     return checks, remaining
 

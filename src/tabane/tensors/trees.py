@@ -35,7 +35,7 @@ def refill(tree: Any, items: Iterable[Any]) -> Any:
 
 
 def leaves_like(structure: Any, tree: Any, what: str, spread: bool = False) -> list[Any]:
-    """The parts of `tree` that stand where `structure` has leaves. None, or with `spread` any leaf, covers a subtree."""
+    """The parts of `tree` at the leaves of `structure`. None, or with `spread` any leaf, covers a subtree."""
     if not isinstance(structure, dict | tuple | list):
         return [] if structure is None else [tree]
     if tree is None or (spread and not isinstance(tree, dict | tuple | list)):

@@ -87,6 +87,8 @@ def _cotangents(program: Program, wanted: int, seeds: Sequence[Node | None]) -> 
         if node.primitive is ir.result:
             (parent,) = node.operands
             of_results.setdefault(parent, [None] * len(parent.results))[node.params["index"]] = g[0]
+        elif not node.results and not node.size:
+            contribute(node.operands, [ir.full_like(x, 0) for x in node.operands])
         elif rule := node.primitive.gradient:
             cotangent, value = (g, node.results) if node.results else (g[0], node)
             contribute(node.operands, rule(cotangent, value, *node.operands, **node.params))

@@ -1,13 +1,25 @@
 """The form of a Program that devices run.
 
 Algebraic rules live with each primitive and apply whenever a node is built; `Program.between` removes dead code
-and common subexpressions. What is left for here is to remove the markers that only transforms need to see.
+and common subexpressions. What is left for here is what only transforms need to see: markers, and operations
+on empty arrays.
 """
 
 from __future__ import annotations
 
 from tabane import ir
 from tabane.ir import Node, Program, per_program
+
+
+def _without_empties(node: Node, operands: tuple[Node, ...]) -> Node | None:
+    """Folded only now, since an empty tensor's gradient is zeros and a constant has none."""
+    if node.results or (node.size and all(x.size for x in operands)):
+        return None
+    if node.size and node.primitive is ir.scatter:
+        return operands[0]
+    if node.size and node.primitive is ir.concat:
+        return ir.concat(*(x for x in operands if x.size), **node.params)
+    return ir.full_like(node, node.primitive.identity(node.dtype) if isinstance(node.primitive, ir.Reduction) else 0)
 
 
 @per_program
@@ -24,5 +36,5 @@ def without_markers(program: Program) -> Program:
             assert node.primitive.expansion is not None
             (several if node.results else values)[node] = node.primitive.expansion(*operands, **node.params)
         else:
-            values[node] = node.rebuilt(operands)
+            values[node] = _without_empties(node, operands) or node.rebuilt(operands)
     return Program.between(program.inputs, [values[x] for x in program.outputs])

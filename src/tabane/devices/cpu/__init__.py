@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+
 from tabane.devices.cpu.executable import CpuExecutable
 from tabane.devices.cpu.jit import Jit
+from tabane.devices.cpu.launch_list import Machine
 from tabane.devices.cpu.pool import Pool
 from tabane.devices.cpu.target import Target, thread_count
 from tabane.ir import Program
@@ -19,8 +22,10 @@ class CpuDevice(Device):
         self._target = target or Target.host()
         self._threads = threads or thread_count()
         self._jit = Jit(self._target)
-        self._pool: Pool | None = None
-        self._arena = Arena()
+
+    @functools.cached_property
+    def _machine(self) -> Machine:
+        return Machine(self._target, self._jit, Pool(self._jit, self._threads), Arena())
 
     def describe(self) -> dict[str, str]:
         return {
@@ -30,8 +35,7 @@ class CpuDevice(Device):
         }
 
     def prepare(self, program: Program, convention: Convention) -> Executable:
-        self._pool = self._pool or Pool(self._jit, self._threads)
-        return CpuExecutable(program, convention, self._target, self._jit, self._pool, self._arena)
+        return CpuExecutable(program, convention, self._machine)
 
 
 open_device = CpuDevice

@@ -345,6 +345,11 @@ class Pointer:
         """Returns what was there before."""
         return emit(self.dtype, 0, f"atomicrmw add {self}, {as_value(value)} acq_rel")
 
+    def replace(self, expected: int, value: int) -> Value:
+        """Atomically writes `value` if `expected` is there, and says whether it did."""
+        outcome = _named(f"cmpxchg {self}, {as_value(expected)}, {as_value(value)} acq_rel acquire")
+        return emit(bool_, 0, f"extractvalue {{i64, i1}} {outcome}, 1")
+
     def _addresses(self, offsets: Value) -> str:
         return f"<{offsets.lanes} x ptr> align {self.dtype.itemsize} {(self + offsets).name}"
 

@@ -24,8 +24,7 @@ def interpret(program: Program, inputs: Sequence[Array]) -> list[Array]:
             assert node.primitive is not None
             start = time.perf_counter()
             value = node.primitive.reference(*[values[x] for x in node.operands], **node.params)
-            for timer in counters.timers:
-                timer(node.primitive.name, time.perf_counter() - start)
+            counters.time(node.primitive.name, time.perf_counter() - start)
             values[node] = value if node.results else np.asarray(value)
             for operand in node.operands:
                 if last_reader[operand] is node:

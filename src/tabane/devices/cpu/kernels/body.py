@@ -129,7 +129,7 @@ class _Body:
         if line.form is Form.LITERAL:
             if isinstance(line.detail, bytes):
                 return constant(np.frombuffer(line.detail, line.dtype)[0], line.dtype)
-            return (self.extras + line.detail).to(line.dtype)[0]
+            return (self.extras + int(line.detail)).to(line.dtype)[0]
         if line.form is Form.PRODUCT:
             assert row is not None and span
             offset = (row - block.first_row) * block.product_stride + (span.start - block.first_column)
