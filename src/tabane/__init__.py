@@ -43,6 +43,7 @@ from tabane.tensors.modes import (
 )
 from tabane.tensors.profile import profile as profile
 from tabane.tensors.random_stream import seed as seed
+from tabane.tensors.scan import scan as scan
 from tabane.tensors.serialization import FormatError as FormatError, load as load, save as save
 
 __version__ = "0.1.0"

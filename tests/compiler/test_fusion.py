@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from support.programs import run, traced
 
 import tabane as tb
-from support.programs import run, traced
 from tabane import ir, nn, optim
 from tabane.compiler.lowering import lower
 from tabane.compiler.memory import plan_memory

@@ -1,8 +1,7 @@
 """Views against NumPy's own strided arrays."""
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from tabane.compiler.views import View
 from tabane.ir.types import Type, int64

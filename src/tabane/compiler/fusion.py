@@ -18,7 +18,7 @@ _NEIGHBOURS = 4
 
 def _fixed_axes(loop: Loop) -> int:
     """How many trailing axes must stay as they are."""
-    return len(loop.shape) if loop.product else 2 if loop.row_block else 1 if loop.column_block else 0
+    return len(loop.shape) if loop.product else 2 if loop.row_parts else 1 if loop.column_parts else 0
 
 
 def _stores_as(loop: Loop, shape: Shape) -> list[Store] | None:
@@ -53,7 +53,7 @@ def _forwarded(store: Store, earlier: list[Store]) -> Store | None:
 def _absorb(kernel: Kernel, loop: Loop) -> bool:
     if not isinstance(kernel, Loop) or kernel.size != loop.size or (kernel.product and _fixed_axes(loop)):
         return False
-    if kernel.row_block and loop.row_block and kernel.row_block != loop.row_block:
+    if kernel.row_parts and loop.row_parts and kernel.row_parts != loop.row_parts:
         return False
     if len(kernel.parts()) + len(loop.parts()) > _LARGEST_KERNEL:
         return False
@@ -62,8 +62,8 @@ def _absorb(kernel: Kernel, loop: Loop) -> bool:
         stores = added and _stores_as(kernel, shape)
         if stores and added and (store := _forwarded(added[0], stores)):
             kernel.shape, kernel.stores = shape, [*stores, store]
-            kernel.row_block = kernel.row_block or loop.row_block
-            kernel.column_block = kernel.column_block or loop.column_block
+            kernel.row_parts = kernel.row_parts or loop.row_parts
+            kernel.column_parts = kernel.column_parts or loop.column_parts
             return True
     return False
 

@@ -30,14 +30,14 @@ class Product(NamedTuple):
 class Loop:
     """Stores for every point of `shape`, which is (..., rows, columns), perhaps after a matrix product of that shape.
 
-    A row's totals can be used by the same row. A block size of 0 leaves the choice to the device.
+    A row's totals can be used by the same row. Totals cut their axis into so many equal parts; 0 means no totals.
     """
 
     shape: Shape
     stores: list[Store]
     product: Product | None = None
-    row_block: int = 0
-    column_block: int = 0
+    row_parts: int = 0
+    column_parts: int = 0
 
     def parts(self) -> dict[Expression, None]:
         return {part: None for store in self.stores for part in store.value.parts()}

@@ -8,9 +8,10 @@ from tabane.compiler.expressions import Expression, Form, load
 from tabane.compiler.kernels import Loop, Product, Store
 from tabane.compiler.views import View, coalesced
 from tabane.ir import Reduction, replaced
+from tabane.ir.lengths import is_fixed, typical
 from tabane.ir.types import Shape, Type
 
-# Totals are taken in blocks whose sizes depend only on the shape, so the bits do not depend on the threads.
+# Totals are taken in parts whose sizes depend only on the shape, so the bits do not depend on the threads.
 _LONGEST_ROW = 65_536
 _COLUMN_BLOCK = 16_384
 _ROW_PARTS = 64
@@ -61,10 +62,9 @@ def reduction_loops(reduction: Reduction, destination: View, value: Expression, 
     if not along_rows:
         store = _transposed(store, [*(axis for axis in range(rank - 1) if axis != reduced[-1]), reduced[-1], rank - 1])
     shape, axis = store.view.shape, rank - 1 if along_rows else rank - 2
-    block = _column_block(shape[-1]) if along_rows else _row_block(shape[-2], shape[-1], first)
-    blocks = {"column_block" if along_rows else "row_block": block}
+    parts = _column_parts(shape[-1]) if along_rows else _row_parts(shape[-2], shape[-1], first)
+    blocks = {"column_parts" if along_rows else "row_parts": parts}
     total = Expression(Form.ROW_TOTAL if along_rows else Form.COLUMN_TOTAL, value.dtype, reduction.name, (store.value,))
-    parts = -(-shape[axis] // block)
     if parts == 1 and len(reduced) == 1:
         yield Loop(shape, [Store(store.view, total)], None, **blocks)
         return
@@ -74,15 +74,17 @@ def reduction_loops(reduction: Reduction, destination: View, value: Expression, 
     yield from reduction_loops(reduction, store.view.with_axes(partial.shape, store.view.strides), load(partial), False)
 
 
-def _column_block(columns: int) -> int:
-    return columns if columns <= _LONGEST_ROW else _COLUMN_BLOCK
+def _column_parts(columns: int) -> int:
+    return 1 if not is_fixed(columns) or columns <= _LONGEST_ROW else -(-columns // _COLUMN_BLOCK)
 
 
-def _row_block(rows: int, columns: int, first: bool) -> int:
+def _row_parts(rows: int, columns: int, first: bool) -> int:
+    if not is_fixed(rows):
+        return max(2, typical(rows) // 64)
     if rows <= _ROW_PARTS and (not first or columns >= _COLUMN_BLOCK):
-        return rows
+        return 1
     # At least two parts, so that a small batch needs the same kernels as a large one.
-    return min(-(-rows // 2), max(32, -(-rows // _ROW_PARTS)), 1024)
+    return max(2, min(rows // 32, _ROW_PARTS), rows // 1024)
 
 
 def product_loop(destination: View, left: View, right: View) -> Loop:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from tabane.compiler.views import Storage, View
 from tabane.ir import Node, Program
 from tabane.ir.types import DType, Type, int64
 from tabane.runtime.device import Convention
+from tabane.transforms.scan import giving_only, scan
 
 _LARGEST_EXPRESSION = 64
 _WORTH_RECOMPUTING = 48  # vector instructions that take no longer than a round trip through memory
@@ -72,7 +73,7 @@ class _Lowering:
         home = self.layout.homes.get(node)
         return home if home and suits(home) else View.fresh(node.type)
 
-    def _write(self, destination: View, value: Expression, is_output: bool = False) -> View:
+    def write(self, destination: View, value: Expression, is_output: bool = False) -> View:
         if destination.size and not (value.form is Form.LOAD and value.view == destination):
             self.schedule.add(elementwise_loop(destination, value), is_output)
         return destination
@@ -80,9 +81,11 @@ class _Lowering:
     def stored(self, node: Node, suits: Callable[[View], bool] = lambda _: True) -> View:
         """A view of the node in memory, writing it there unless it is already, in a form that `suits`."""
         value = self.values[node]
+        if not node.size:
+            return View.fresh(node.type)
         if value.form is Form.LOAD and value.view and value.view.storage and suits(value.view):
             return value.view
-        view = self._write(self._home(node, suits), value, node in self.outputs)
+        view = self.write(self._home(node, suits), value, node in self.outputs)
         self.values[node] = load(view)
         return view
 
@@ -106,11 +109,11 @@ class _Lowering:
         if primitive is ir.concat:
             home, axis = self._home(node), node.params["axis"]
             for part, start in zip(operands, ir.concat_offsets(operands, axis)):
-                self._write(home.sliced(axis, start, part.shape[axis], 1), self.values[part])
+                self.write(home.sliced(axis, start, part.shape[axis], 1), self.values[part])
         elif primitive is ir.unslice:
             home, (axis, start, step) = self._home(node), (node.params[key] for key in ("axis", "start", "step"))
-            self._write(home, _literal(0, node.dtype))
-            self._write(home.sliced(axis, start, operands[0].shape[axis], step), self.values[operands[0]])
+            self.write(home, _literal(0, node.dtype))
+            self.write(home.sliced(axis, start, operands[0].shape[axis], step), self.values[operands[0]])
         elif isinstance(primitive, ir.Reduction):
             home = self._home(node)
             for loop in reduction_loops(primitive, home.broadcast(operands[0].shape), self.values[operands[0]]):
@@ -144,15 +147,16 @@ class _Lowering:
 
     def _scatter(self, node: Node) -> View:
         source, updates, *indices = node.operands
-        home = self._write(self._home(node, lambda view: view.is_contiguous), self.values[source], node in self.outputs)
+        home = self.write(self._home(node, lambda view: view.is_contiguous), self.values[source], node in self.outputs)
         if len(indices) == 1:
             rows = self._contiguous(indices[0])
         else:
             row = self.values[indices[0]]
             for index, size in zip(indices[1:], node.shape[1:]):
-                scaled = applied(ir.multiply, int64, [row, _literal(size, int64)])
+                extent = load(View(None, int64, indices[0].shape, (0,) * indices[0].ndim, size))  # it may be a Length
+                scaled = applied(ir.multiply, int64, [row, extent])
                 row = applied(ir.add, int64, [scaled, self.values[index]])
-            rows = self._write(View.fresh(Type(indices[0].shape, int64)), row)
+            rows = self.write(View.fresh(Type(indices[0].shape, int64)), row)
         count, width = indices[0].size, math.prod(node.shape[len(indices) :])
         values = self._contiguous(updates).with_axes((count, width), (width, 1))
         target = home.with_axes((node.size // width, width), (width, 1))
@@ -160,16 +164,19 @@ class _Lowering:
         return home
 
     def _whole(self, node: Node) -> list[View]:
-        if node.primitive is ir.check_index:
-            operands, results = (
-                [self._contiguous(node.operands[0])],
-                [self._home(node, lambda view: view.is_contiguous)],
-            )
+        wanted: Sequence[Node] = node.results or [node]
+        if node.primitive is scan:
+            wanted = [x for i, x in enumerate(wanted) if i < node.params["carries"] or self.layout.uses[x]]
+            body = giving_only(node.params["body"], tuple(x.params["index"] for x in wanted))
+            node = scan(*node.operands, **node.params | {"body": body})
+        if node.primitive in (ir.check_index, scan):
+            operands = list(map(self._contiguous, node.operands))
+            results = [self._home(x, lambda view: view.is_contiguous) for x in wanted]
         else:
             operands = [self.stored(x) for x in node.operands]
-            results = [self._home(x, lambda view: view.strides[-1] in (0, 1)) for x in node.results or [node]]
+            results = [self._home(x, lambda view: view.strides[-1] in (0, 1)) for x in wanted]
         self.schedule.add(Whole(node, operands, results))
-        self.values.update(zip(node.results, map(load, results)))
+        self.values.update(zip(wanted, map(load, results)))
         return results
 
 
@@ -180,5 +187,10 @@ def lower(program: Program, convention: Convention) -> Lowered:
     def is_whole_buffer(view: View) -> bool:
         return view.is_contiguous and view.covers_storage and view.storage not in numbers
 
-    outputs = [lowering.stored(x, is_whole_buffer).storage if x.size else Storage(0) for x in program.outputs]
+    outputs: list[Storage | None] = []
+    for x in program.outputs:
+        storage = lowering.stored(x, is_whole_buffer).storage if x.size else Storage(0)
+        if convention.placed and x.size and (storage in outputs or storage in lowering.inputs):
+            storage = lowering.write(View.fresh(x.type), lowering.values[x]).storage
+        outputs.append(storage)
     return Lowered(lowering.schedule.pruned(outputs), lowering.inputs, list(filter(None, outputs)))

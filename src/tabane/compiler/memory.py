@@ -9,6 +9,7 @@ from tabane.compiler.expressions import Form
 from tabane.compiler.kernels import Kernel, Loop, Store
 from tabane.compiler.lowering import Lowered
 from tabane.compiler.views import Storage
+from tabane.ir.lengths import always_fits, padded, upper_bound
 from tabane.runtime.buffers import ALIGNMENT
 from tabane.runtime.device import Convention
 
@@ -33,23 +34,24 @@ class _Arena:
         self._gaps: list[tuple[int, int]] = []  # (start, stop), the most recently freed last
 
     def take(self, nbytes: int) -> int:
-        nbytes += -nbytes % ALIGNMENT
+        nbytes = padded(nbytes, ALIGNMENT)
         # The smallest gap that fits; of equals the latest, which is the likeliest to be in cache.
-        fits = [gap for gap in reversed(self._gaps) if gap[1] - gap[0] >= nbytes]
+        fits = [gap for gap in reversed(self._gaps) if always_fits(nbytes, gap[1] - gap[0])]
         at_end = next((gap for gap in self._gaps if gap[1] == self.size), (self.size, self.size))
         start, stop = gap = min(fits, key=lambda gap: gap[1] - gap[0], default=at_end)
         if gap in self._gaps:
             self._gaps.remove(gap)
-        if start + nbytes < stop:
+        if not fits:
+            self.size = stop = upper_bound(stop, start + nbytes)
+        if start + nbytes != stop:
             self._gaps.append((start + nbytes, stop))
-        self.size = max(self.size, start + nbytes)
         return start
 
     def give_back(self, start: int, nbytes: int) -> None:
-        stop = start + nbytes + -nbytes % ALIGNMENT
+        stop = start + padded(nbytes, ALIGNMENT)
         for gap in [gap for gap in self._gaps if gap[1] == start or gap[0] == stop]:
             self._gaps.remove(gap)
-            start, stop = min(start, gap[0]), max(stop, gap[1])
+            start, stop = (gap[0], stop) if gap[1] == start else (start, gap[1])
         self._gaps.append((start, stop))
 
 
@@ -81,6 +83,8 @@ def plan_memory(lowered: Lowered, convention: Convention, may_stop: Callable[[Ke
         fresh.append(storage.nbytes)
         return Place(len(lowered.inputs) + len(fresh) - 1)
 
+    if convention.placed:
+        places |= {storage: allocate(storage) for storage in lowered.outputs}
     for i, kernel in enumerate(lowered.kernels):
         dying = dict.fromkeys(storage for storage in uses[i] if last_use.get(storage) == i)
         for store in kernel.stores if isinstance(kernel, Loop) else ():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,11 @@ class _Export:
             "data": (buffer.address, True),
             "version": 3,
         }
+
+
+def array_at(address: int, type: Type) -> Array:
+    """The memory at an address, as an array that does not keep it alive."""
+    return np.ndarray(type.shape, type.dtype, memoryview((ctypes.c_char * type.nbytes).from_address(address)))
 
 
 def aligned_block(nbytes: int) -> tuple[Array, int]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from tabane.ir import Program
+from tabane.ir.types import DType
 from tabane.runtime.buffers import Buffer
 
 
@@ -15,6 +16,7 @@ class Convention(NamedTuple):
 
     numbers: int  # how many of the inputs are numbers
     donated: frozenset[int]  # buffers that nothing else owns, which the device may overwrite
+    placed: bool = False  # each output has a buffer of its own, which the caller provides
 
 
 class Executable(Protocol):
@@ -26,6 +28,10 @@ class Executable(Protocol):
         It is all or nothing, even under Ctrl-C: either no input has changed, or `commit` has run to its end. So
         `commit` must bear being called twice.
         """
+
+
+# Takes the addresses of the inputs and then of the outputs, and the values of the Program's Lengths.
+PlacedExecutable = Callable[[Sequence[int], Sequence[int]], None]
 
 
 class Device(ABC):
@@ -40,6 +46,14 @@ class Device(ABC):
     @abstractmethod
     def prepare(self, program: Program, convention: Convention) -> Executable:
         """Compiles a Program that has no markers."""
+
+    @abstractmethod
+    def prepare_placed(self, program: Program) -> PlacedExecutable:
+        """Compiles a Program whose shapes may hold Lengths, to run on memory that the caller has laid out."""
+
+    @abstractmethod
+    def move_blocks(self, table: int, count: int, adding: DType | None) -> None:
+        """Copies blocks of memory, or adds them in order. `table` holds (source, destination, bytes) for each."""
 
     def __repr__(self) -> str:
         return self.name

@@ -67,7 +67,7 @@ def _expansion_gradient(node: Node, cotangents: Sequence[Node | None]) -> list[N
     return pull_back(expanded, (1 << len(node.operands)) - 1, node.operands, node.results or [node], cotangents)
 
 
-def _cotangents(program: Program, wanted: int, seeds: Sequence[Node | None]) -> list[Node | None]:
+def cotangents_of(program: Program, wanted: int, seeds: Sequence[Node | None]) -> list[Node | None]:
     """The inputs' cotangents, as expressions of the seeds and the Program's own nodes."""
     reach = _reach(program)
     terms: defaultdict[Node, list[Node]] = defaultdict(list)
@@ -105,7 +105,7 @@ class Backward(NamedTuple):
 @per_program
 def _backward(program: Program, wanted: int, seeded: tuple[bool, ...]) -> Backward:
     seeds = [ir.placeholder(x.type) if has else None for x, has in zip(program.outputs, seeded)]
-    found = _cotangents(program, wanted, seeds)
+    found = cotangents_of(program, wanted, seeds)
     given = [*program.inputs, *program.outputs, *filter(None, seeds)]
     return Backward(Program.between(given, list(filter(None, found))), tuple(i for i, x in enumerate(found) if x))
 
@@ -120,9 +120,12 @@ def pull_back(
 
 
 @per_program
-def with_residuals(program: Program, wanted: int) -> Program:
-    """The Program with more outputs: what its gradient reads of heavy primitives' results and products' operands."""
-    worth_keeping: set[Node] = set()
+def with_residuals(program: Program, wanted: int, carries: int = 0) -> Program:
+    """The Program with more outputs: what its gradient reads of heavy primitives' results and products' operands.
+
+    In a loop's body the first inputs and outputs are `carries`, which last only for one step unless they are added.
+    """
+    worth_keeping = set(program.inputs[:carries])
     for node in program.nodes:
         assert node.primitive is not None
         if node.primitive.heavy:
@@ -132,8 +135,9 @@ def with_residuals(program: Program, wanted: int) -> Program:
                     operand = operand.operands[0]
                 if operand.operands:
                     worth_keeping.add(operand)
-    known = {*program.inputs, *program.outputs}
-    gradients = list(filter(None, _cotangents(program, wanted, [ir.placeholder(x.type) for x in program.outputs])))
+    known = {*program.inputs[carries:], *program.outputs[carries:]}
+    known.update(x for x, y in zip(program.inputs[:carries], program.outputs) if x is y)
+    gradients = list(filter(None, cotangents_of(program, wanted, [ir.placeholder(x.type) for x in program.outputs])))
     read = {x for node in ir.ancestors(gradients, known | worth_keeping) for x in node.operands} | set(gradients)
     residuals = sorted((read & worth_keeping) - known, key=lambda node: node.serial)
     return Program.between(program.inputs, [*program.outputs, *residuals])

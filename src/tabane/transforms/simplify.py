@@ -7,8 +7,12 @@ on empty arrays.
 
 from __future__ import annotations
 
+from typing import Any
+
 from tabane import ir
 from tabane.ir import Node, Program, per_program
+from tabane.transforms.hoist import hoisted
+from tabane.transforms.scan import scan
 
 
 def _without_empties(node: Node, operands: tuple[Node, ...]) -> Node | None:
@@ -20,6 +24,15 @@ def _without_empties(node: Node, operands: tuple[Node, ...]) -> Node | None:
     if node.size and node.primitive is ir.concat:
         return ir.concat(*(x for x in operands if x.size), **node.params)
     return ir.full_like(node, node.primitive.identity(node.dtype) if isinstance(node.primitive, ir.Reduction) else 0)
+
+
+def _with_final_body(operands: tuple[Node, ...], body: Program, **params: Any) -> list[Node]:
+    per_row = params["carries"] + params["sequences"]
+    prepare, body = hoisted(without_markers(body), tuple(i >= per_row for i in range(len(body.inputs))))
+    node = scan(*operands, *prepare(*operands[1 + per_row :]), body=body, **params)
+    if operands[0].size and operands[1].shape[0]:  # some steps, and some examples
+        return list(node.results)
+    return [*operands[1 : 1 + params["carries"]], *(ir.full_like(y, 0) for y in node.results[params["carries"] :])]
 
 
 @per_program
@@ -35,6 +48,8 @@ def without_markers(program: Program) -> Program:
         if node.primitive.marker:
             assert node.primitive.expansion is not None
             (several if node.results else values)[node] = node.primitive.expansion(*operands, **node.params)
+        elif node.primitive is scan:
+            several[node] = _with_final_body(operands, **node.params)
         else:
             values[node] = _without_empties(node, operands) or node.rebuilt(operands)
     return Program.between(program.inputs, [values[x] for x in program.outputs])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tabane import ir
 from tabane.ir import Node, Program, per_program
-from tabane.ir.types import Type
+from tabane.ir.types import FLOATS, Type
 
 
 @per_program
@@ -30,3 +30,27 @@ def vmap(program: Program, size: int, batched: tuple[bool, ...]) -> Program:
         (several if node.results else values)[node] = mapped
     outputs = ir.all_batched(size, [x in has_axis for x in program.outputs], [values[x] for x in program.outputs])
     return Program.between(inputs, outputs)
+
+
+def summed_over_examples(x: Node) -> Node:
+    """The sum over the leading axis, taken early, so that a weight's gradient is never held for each example."""
+    shape, primitive, operands = x.shape[1:], x.primitive, x.operands
+    if primitive is ir.add:
+        return summed_over_examples(operands[0]) + summed_over_examples(operands[1])
+    if primitive is ir.cast and x.dtype in FLOATS and operands[0].dtype in FLOATS:
+        return summed_over_examples(operands[0]).astype(x.dtype)
+    if primitive is ir.reshape and operands[0].shape[:1] == x.shape[:1]:
+        return summed_over_examples(operands[0]).reshape(*shape)
+    if primitive is ir.transpose and not x.params["axes"][0]:
+        return ir.transpose(summed_over_examples(operands[0]), axes=tuple(axis - 1 for axis in x.params["axes"][1:]))
+    if primitive in (ir.concat, ir.unslice) and x.params["axis"]:
+        return primitive(*map(summed_over_examples, operands), **x.params | {"axis": x.params["axis"] - 1})
+    if primitive is ir.matmul and x.ndim > 2:  # the examples join the axis that is summed anyway
+        a, b = (ir.moveaxis(each, 0, x.ndim - 2) for each in (operands[0], operands[1].mT))
+        depth = x.shape[0] * operands[0].shape[-1]
+        return ir.matmul(a.reshape(*shape[:-1], depth), b.reshape(*shape[:-2], shape[-1], depth).mT)
+    if primitive is ir.scatter and x.params["mode"] == "add" and len(operands) > 3:
+        return ir.scatter(summed_over_examples(operands[0]), operands[1], *operands[3:], mode="add")
+    if primitive is ir.constant and ir.literal(x) == 0:
+        return ir.full(shape, 0, x.dtype)
+    return ir.reduce_sum(x, axes=(0,)).reshape(*shape)

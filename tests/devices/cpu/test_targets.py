@@ -3,9 +3,9 @@
 import platform
 
 import pytest
-
 from support import conformance
 from support.samples import SAMPLES
+
 from tabane.devices.cpu import CpuDevice, jit
 from tabane.devices.cpu.target import Target
 

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import functools
+import time
+from collections.abc import Callable
 
-from tabane.devices.cpu.executable import CpuExecutable
+from tabane.devices.cpu.executable import CpuExecutable, placed_executable
 from tabane.devices.cpu.jit import Jit
+from tabane.devices.cpu.kernels.blocks import generate_mover
 from tabane.devices.cpu.launch_list import Machine
+from tabane.devices.cpu.launches import Code
 from tabane.devices.cpu.pool import Pool
 from tabane.devices.cpu.target import Target, thread_count
 from tabane.ir import Program
+from tabane.ir.types import DType
 from tabane.runtime.buffers import Arena
-from tabane.runtime.device import Convention, Device, Executable
+from tabane.runtime.counters import counters
+from tabane.runtime.device import Convention, Device, Executable, PlacedExecutable
 
 
 class CpuDevice(Device):
@@ -22,6 +28,7 @@ class CpuDevice(Device):
         self._target = target or Target.host()
         self._threads = threads or thread_count()
         self._jit = Jit(self._target)
+        self._movers: dict[str, Callable[..., int]] = {}
 
     @functools.cached_property
     def _machine(self) -> Machine:
@@ -36,6 +43,19 @@ class CpuDevice(Device):
 
     def prepare(self, program: Program, convention: Convention) -> Executable:
         return CpuExecutable(program, convention, self._machine)
+
+    def prepare_placed(self, program: Program) -> PlacedExecutable:
+        return placed_executable(program, self._machine)
+
+    def move_blocks(self, table: int, count: int, adding: DType | None) -> None:
+        name = "" if adding is None else adding.name
+        if name not in self._movers:
+            self._movers[name] = self._jit.function(Code("move", generate_mover, (adding,)), 2)
+        counters.launches += 1
+        start = time.perf_counter() if counters.timers else 0
+        self._movers[name](table, count)
+        if start:
+            counters.time("add rows" if name else "collect rows", time.perf_counter() - start)
 
 
 open_device = CpuDevice

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 
 from tabane.devices.cpu.launch_list import LaunchList, Machine
 from tabane.devices.cpu.runner import FINISHED, WORTH_SHARING
 from tabane.ir import Program
+from tabane.ir.lengths import terms_of
 from tabane.runtime.buffers import Buffer
 from tabane.runtime.counters import counters
-from tabane.runtime.device import Convention
+from tabane.runtime.device import Convention, PlacedExecutable
 from tabane.runtime.queue import Unfinished, queue
 
 _WORTH_LEAVING = 16 * WORTH_SHARING
@@ -57,3 +59,30 @@ class CpuExecutable:
             raise
         finally:
             self._pool.end()
+
+
+def placed_executable(program: Program, machine: Machine) -> PlacedExecutable:
+    listed = LaunchList(program, Convention(0, frozenset(), placed=True), machine)
+    pool, reserve, count = machine.pool, machine.arena.reserve, len(listed.launches)
+    needs = [(factor, [symbol.number for symbol in key]) for key, factor in terms_of(listed.arena_bytes).items()]
+
+    def run(addresses: Sequence[int], lengths: Sequence[int]) -> None:
+        nbytes = 0
+        for factor, numbers in needs:
+            for number in numbers:
+                factor *= lengths[number]
+            nbytes += factor
+        products = (
+            [math.prod(lengths[number] for number in numbers) for numbers in listed.products] if listed.products else ()
+        )
+        header = 0, len(counters.timers), 1, listed.table_address, reserve(nbytes)
+        listed.fill(listed.table, 0, *header, *addresses, *lengths[: listed.symbols], *products)
+        counters.launches += listed.kernel_count
+        try:
+            if listed.parallel:
+                pool.begin()
+            listed.run(count)
+        finally:
+            pool.end()
+
+    return run

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +61,7 @@ class Jit:
         _machine(target)
         self._linker = llvm.create_lljit_compiler()
         self._loaded: Cache[Code, Any] = Cache(4096)
+        self._pinned: list[object] = []
 
     def _build(self, code: Code) -> bytes:
         counters.compilations += 1
@@ -73,3 +76,9 @@ class Jit:
             builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(code.function)
             library = self._loaded.put(code, builder.link(self._linker, f"kernel{next(_library_numbers)}"))
         return library[code.function], library
+
+    def function(self, code: Code, parameters: int) -> Callable[..., int]:
+        """The function, for Python to call with integers. It stays loaded for as long as this Jit lives."""
+        address, library = self.load(code)
+        self._pinned.append(library)
+        return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)(address)

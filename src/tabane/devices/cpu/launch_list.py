@@ -19,7 +19,8 @@ from tabane.devices.cpu.kernels.attention import attention_launch
 from tabane.devices.cpu.kernels.indexing import check_launch, scatter_launch
 from tabane.devices.cpu.kernels.loop import loop_launch
 from tabane.devices.cpu.kernels.product import product_launch
-from tabane.devices.cpu.launches import SCRATCH_HEADER, Code, Launch, Word, round_up
+from tabane.devices.cpu.kernels.scan import ScanBody, scan_launch
+from tabane.devices.cpu.launches import SCRATCH_HEADER, Code, Launch, Word
 from tabane.devices.cpu.pool import Pool
 from tabane.devices.cpu.runner import (
     ARENA_ADDRESS,
@@ -33,13 +34,17 @@ from tabane.devices.cpu.runner import (
     Term,
 )
 from tabane.devices.cpu.target import Target
-from tabane.ir import Program
-from tabane.ir.types import Array, bool_, float64
-from tabane.runtime.buffers import Arena
+from tabane.ir import Node, Program, per_program
+from tabane.ir.interpreter import with_lengths
+from tabane.ir.lengths import Monomial, evaluated, is_fixed, length, padded, terms_of, typical, upper_bound
+from tabane.ir.types import Array, Type, bool_, float64, uint8
+from tabane.runtime.buffers import ALIGNMENT, Arena, array_at
 from tabane.runtime.counters import counters
 from tabane.runtime.device import Convention
+from tabane.transforms.scan import over_rows, scan
 
-_PAGE = 4096
+_APART = 128  # bytes between what different threads write
+_SCRATCH = Storage(0)
 
 
 class Machine(NamedTuple):
@@ -51,19 +56,35 @@ class Machine(NamedTuple):
     arena: Arena
 
 
+def _scan_body(node: Node, machine: Machine) -> LaunchList:
+    examples, counts = node.operands[1].shape[0], node.operands[0]
+    rows = examples if counts.primitive is ir.constant and is_fixed(examples) else length(0, typical(examples) // 2)
+    body = over_rows(node.params["body"], rows, node.params["carries"] + node.params["sequences"])
+    return _placed_list(body, machine)
+
+
+@per_program
+def _placed_list(program: Program, machine: Machine) -> LaunchList:
+    return LaunchList(program, Convention(0, frozenset(), placed=True), machine)
+
+
 def _launch_of(kernel: Kernel, machine: Machine) -> Launch | None:
     """None for a primitive that NumPy runs."""
     if isinstance(kernel, Loop):
         return product_launch(kernel, machine.target, machine.pool.threads) if kernel.product else loop_launch(kernel)
-    if kernel.node.primitive in (ir.attention, ir.attention_gradient):
+    node = kernel.node
+    if node.primitive in (ir.attention, ir.attention_gradient):
         return attention_launch(kernel)
-    if kernel.node.primitive is ir.scatter:
+    if node.primitive is ir.scatter:
         return scatter_launch(kernel, machine.pool.threads)
-    return check_launch(kernel) if kernel.node.primitive is ir.check_index else None
+    if node.primitive is scan and (body := _scan_body(node, machine).as_scan_body(node.operands[1].shape[0])):
+        return scan_launch(kernel.operands, kernel.results, node.params, body)
+    return check_launch(kernel) if node.primitive is ir.check_index else None
 
 
 class LaunchList:
-    """Its table holds the addresses of the slots (the input buffers, then the fresh ones), and then the numbers.
+    """Its table holds the addresses of the slots (the input buffers, then the fresh ones), then the numbers, and
+    last the values of its Lengths: each one's, and then those of the products of them that it uses.
 
     Attributes:
         results: each output's slot.
@@ -73,9 +94,11 @@ class LaunchList:
 
     def __init__(self, program: Program, convention: Convention, machine: Machine) -> None:
         def may_stop(kernel: Kernel) -> bool:
-            return isinstance(kernel, Whole) and (
-                kernel.node.primitive is ir.check_index or _launch_of(kernel, machine) is None
-            )
+            if not isinstance(kernel, Whole):
+                return False
+            if kernel.node.primitive is scan:
+                return _scan_body(kernel.node, machine).committed > 0 or _launch_of(kernel, machine) is None
+            return kernel.node.primitive is ir.check_index or _launch_of(kernel, machine) is None
 
         lowered = lower(program, convention)
         plan = plan_memory(lowered, convention, may_stop)
@@ -83,9 +106,11 @@ class LaunchList:
         buffers = len(program.inputs) - convention.numbers
         first_number = FIRST_SLOT + buffers + len(plan.fresh)
         formats = ({float64: "d", bool_: "?7x"}.get(x.dtype, "q") for x in program.inputs[buffers:])
-        layout = struct.Struct(f"={first_number}q{''.join(formats)}")
-        self.table = (ctypes.c_int64 * (layout.size // 8))()
-        self.table_address, self.fill = ctypes.addressof(self.table), layout.pack_into
+        self._format = f"={first_number}q{''.join(formats)}"
+        self._first_length = first_number + convention.numbers
+        sizes = (size for x in (*program.inputs, *program.nodes) for size in x.shape)
+        self.symbols = 1 + max((x.number for size in sizes for key in terms_of(size) for x in key), default=-1)
+        self.products: list[tuple[int, ...]] = []
 
         # Each Storage as (table entry, bytes past the address there). Numbers lie in the table itself.
         self._places: dict[Storage | None, tuple[int, int]] = {}
@@ -101,12 +126,15 @@ class LaunchList:
         self.launches: list[Launch] = []
         self.writes: list[set[int]] = []
         self.library_calls: list[tuple[int, Whole]] = []  # each after so many launches
+        self._bodies: dict[int, LaunchList] = {}  # of the scans, by the number of their launch
         self._wholes: dict[int, Whole] = {}  # by the number of their launch
         self.committed, self.kernel_count = 0, len(plan.kernels)
         for kernel in plan.kernels:
             if launch := _launch_of(kernel, machine):
                 if isinstance(kernel, Whole):
                     self._wholes[len(self.launches)] = kernel
+                    if kernel.node.primitive is scan:
+                        self._bodies[len(self.launches)] = _scan_body(kernel.node, machine)
                 self.launches.append(launch)
                 entries = {self._places[view.storage][0] for view in kernel.writes()}
                 self.writes.append({entry - FIRST_SLOT for entry in entries if entry >= FIRST_SLOT})
@@ -114,46 +142,68 @@ class LaunchList:
                 self.library_calls.append((len(self.launches), kernel))
             self.committed = len(self.launches) if may_stop(kernel) else self.committed
 
-        threads, scratch = machine.pool.threads, max((launch.scratch for launch in self.launches), default=0)
-        self.parallel = threads > 1 and any(launch.work >= WORTH_SHARING for launch in self.launches)
-        temporaries, stride = round_up(plan.arena, _PAGE), round_up(SCRATCH_HEADER + scratch, _PAGE)
+        threads, scratch = machine.pool.threads, upper_bound(*(launch.scratch for launch in self.launches))
+        self.work = sum(launch.work for launch in self.launches)
+        self.parallel = threads > 1 and any(not is_fixed(x.work) or x.work >= WORTH_SHARING for x in self.launches)
+        temporaries, stride = padded(plan.arena, ALIGNMENT), padded(SCRATCH_HEADER + scratch, _APART)
         self.arena_bytes = temporaries + stride * (threads if self.parallel else 1)
         self._encode(temporaries, stride)
 
+    def _entry(self, monomial: Monomial) -> int:
+        numbers = tuple(symbol.number for symbol in monomial)
+        if len(numbers) < 2:
+            return self._first_length + numbers[0] if numbers else ONE
+        if numbers not in self.products:
+            self.products.append(numbers)
+        return self._first_length + self.symbols + self.products.index(numbers)
+
     def _encode(self, scratch_offset: int, scratch_stride: int) -> None:
-        """Writes the header, the entries and the terms to one array, and the launches' own words to another."""
+        """Writes the header, the entries and the launches' own words to one array, and the terms to another."""
         self._libraries: list[object] = []
-        self._words = np.zeros(sum(len(launch.words) for launch in self.launches), np.int64)
-        terms: list[Term] = []
-
-        def encoded(words: list[Word], address: int) -> list[int]:
-            found = []
-            for i, word in enumerate(words):
-                if isinstance(word, View):
-                    entry, offset = self._places[word.storage]
-                    offset += word.offset * word.dtype.itemsize
-                    terms.extend([Term(ONE, offset, 0)] * bool(offset) + [Term(entry, 1, address + 8 * i)])
-                    word = 0
-                elif isinstance(word, Code):
-                    word, library = self._machine.jit.load(word)
-                    self._libraries.append(library)
-                found.append(word)
-            return found
-
-        self._words[:] = encoded([word for launch in self.launches for word in launch.words], self._words.ctypes.data)
-        entries: list[Word] = []
-        at = self._words.ctypes.data
-        for launch in self.launches:
-            entries += Entry(launch.code, at, launch.tasks, launch.work, 0)
-            at += 8 * len(launch.words)
-        self._list = np.zeros(len(Header._fields) + len(entries) + len(Term._fields) * (len(terms) + 2), np.int64)
+        fixed_part = len(Header._fields) + len(Entry._fields) * len(self.launches)
+        self._list = np.zeros(fixed_part + sum(len(launch.words) for launch in self.launches), np.int64)
         self.address = self._list.ctypes.data
-        scratch = self.address + 8 * Header._fields.index("scratch")
-        terms += [Term(ONE, scratch_offset, 0), Term(ARENA_ADDRESS, 1, scratch)]
-        header = Header(
-            self._machine.pool.address, self.table_address, len(self.launches), len(terms), 0, scratch_stride
-        )
-        self._list[:] = [*header, *encoded(entries, 0), *(word for term in terms for word in term)]
+        self._places[_SCRATCH] = ARENA_ADDRESS, scratch_offset
+        scratch = View(_SCRATCH, uint8, (), ())
+        words: list[Word] = [*Header(self._machine.pool.address, 0, len(self.launches), 0, 0, scratch, scratch_stride)]
+        at = self.address + 8 * fixed_part
+        for launch in self.launches:
+            words += [launch.code, at, *launch.tasks, launch.work, 0]
+            at += 8 * len(launch.words)
+        words += [word for launch in self.launches for word in launch.words]
+
+        terms: list[int] = []
+        for i, word in enumerate(words):
+            if isinstance(word, Code):
+                words[i], library = self._machine.jit.load(word)
+                self._libraries.append(library)
+            elif type(word) is not int:
+                entry, size = self._place(word) if isinstance(word, View) else (None, word)
+                parts = [(self._entry(key), factor) for key, factor in terms_of(size).items()] + [(entry, 1)] * bool(
+                    entry
+                )
+                terms += [x for entry, factor in parts for x in Term(entry, factor, 0)]
+                terms[-1], words[i] = self.address + 8 * i, 0
+        self._terms = np.array(terms, np.int64)
+        layout = struct.Struct(f"{self._format}{self.symbols + len(self.products)}q")
+        self.table = (ctypes.c_int64 * (layout.size // 8))()
+        self.table_address, self.fill = ctypes.addressof(self.table), layout.pack_into
+        self.table[ONE] = 1
+        header = Header(*words[: len(Header._fields)])
+        header = header._replace(table=self.table_address, terms=self._terms.ctypes.data, term_count=len(terms) // 3)
+        self._list[:] = np.array([*header, *words[len(header) :]], np.int64)
+
+    def _place(self, view: View) -> tuple[int, int]:
+        entry, offset = self._places[view.storage]
+        return entry, offset + view.offset * view.dtype.itemsize
+
+    def as_scan_body(self, examples: int) -> ScanBody | None:
+        """None if a native loop cannot run this list."""
+        if self.library_calls or self.products:
+            return None
+        rows_entry = self._first_length if self.symbols else FINISHED  # where there is none, anywhere harmless
+        arena, work = (evaluated(size, [examples]) for size in (self.arena_bytes, self.work))
+        return ScanBody(self.address, len(self.launches), self.table_address, rows_entry, arena, work)
 
     def run(self, last: int) -> None:
         """Runs the list as its table has it. Launches from `last` on are left to the pool."""
@@ -170,9 +220,14 @@ class LaunchList:
 
     def _run_native(self, first: int, last: int, offer: int) -> None:
         if failed := self._machine.pool.start(self.address, first, last, offer):
-            check = self._wholes[failed - 1]
-            ir.validate_indices(self._array(check.operands[0]), **check.node.params)
-            raise AssertionError("the kernel refused an index that is valid")
+            self._explain(failed - 1)
+
+    def _explain(self, failed: int) -> None:
+        if body := self._bodies.get(failed):
+            body._explain(body.table[FINISHED] - 1)
+        check = self._wholes[failed]
+        ir.validate_indices(self._array(check.operands[0]), **check.node.params)
+        raise AssertionError("the kernel refused an index that is valid")
 
     def _call_library(self, kernel: Whole) -> None:
         start, node = time.perf_counter(), kernel.node
@@ -185,9 +240,8 @@ class LaunchList:
 
     def _array(self, view: View) -> Array:
         assert view.storage
-        entry, offset = self._places[view.storage]
-        memory = memoryview((ctypes.c_char * view.storage.nbytes).from_address(self.table[entry] + offset))
-        size = view.dtype.itemsize
-        return np.ndarray(
-            view.shape, view.dtype, memory, view.offset * size, [stride * size for stride in view.strides]
-        )
+        (entry, offset), size = self._places[view.storage], view.dtype.itemsize
+        given = (offset, view.storage.nbytes, view.shape, view.offset * size, tuple(x * size for x in view.strides))
+        offset, nbytes, shape, start, strides = with_lengths(given, self.table[self._first_length :])
+        memory = array_at(self.table[entry] + offset, Type((nbytes,), uint8))
+        return np.ndarray(shape, view.dtype, memory, start, strides)

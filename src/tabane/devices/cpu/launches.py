@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from tabane.compiler.views import View
 from tabane.devices.cpu.language import Pointer, Value, Variable, loop
+from tabane.ir.lengths import padded
 from tabane.ir.types import DType, Shape, int64, uint8
 
 # Scratch memory starts with a tag, which is -1 whenever a thread joins a launch. A kernel can note there what the
 # rest of its scratch holds, so that its next task finds it.
 SCRATCH_HEADER = 64
+THREAD_NUMBER = 1  # the word after the tag
 
 _Count = TypeVar("_Count", int, Value)
 _Fields = TypeVar("_Fields", bound=tuple[Any, ...])
@@ -29,13 +31,23 @@ class Code(NamedTuple):
 Word = int | View | Code
 
 
+class Tasks(NamedTuple):
+    """How many there are: `number` times the blocks of two extents. Only the blocks cannot be Lengths."""
+
+    number: int
+    rows: int = 1
+    row_block: int = 1
+    columns: int = 1
+    column_block: int = 1
+
+
 class Launch(NamedTuple):
     """`code(words, first task, last task, scratch)` does independent tasks, and returns 0 unless it fails."""
 
     name: str
     code: Code
     words: list[Word]
-    tasks: int
+    tasks: Tasks
     work: int  # roughly, its cycles on one core
     scratch: int = 0  # bytes for each thread
 
@@ -71,6 +83,11 @@ def leading_offsets(words: Pointer, index: Value, count: int) -> list[Value]:
 def view_words(view: View) -> list[Word]:
     """Where a view starts, and the strides of its rows and columns."""
     return [view if view.storage else view.offset, *view.strides[-2:]]
+
+
+def vector_count(size: int, lanes: int) -> int:
+    """For estimates of work: the vectors that hold `size` elements, or for a Length at least that many."""
+    return padded(size, lanes) // lanes
 
 
 def ceil_divide(a: _Count, b: Any) -> _Count:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable
 
 from tabane.devices.cpu.jit import Jit
 from tabane.devices.cpu.launches import Code
@@ -19,17 +17,14 @@ from tabane.runtime.queue import queue
 class Pool:
     def __init__(self, jit: Jit, threads: int) -> None:
         self.threads = threads
-        self._libraries: list[object] = []
-
-        def native(name: str, parameters: int) -> Callable[..., int]:
-            address, library = jit.load(Code(name, generate_runner))
-            self._libraries.append(library)
-            return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)(address)
-
+        self._jit = jit  # it owns the code that the workers run
         self._block, self.address = aligned_block(8 * (SHARES + threads * LINE))
         self._state = self._block.data.cast("q")
-        self.start, self._work = native("start", 4), native("work", 2)
-        self.join = functools.partial(native("join", 1), self.address)
+        self.start, self._work = (
+            jit.function(Code("start", generate_runner), 4),
+            jit.function(Code("work", generate_runner), 2),
+        )
+        self.join = functools.partial(jit.function(Code("join", generate_runner), 1), self.address)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
         atexit.register(self._close)

@@ -27,7 +27,7 @@ from tabane.devices.cpu.language import (
     when,
     where,
 )
-from tabane.devices.cpu.launches import ceil_divide, read
+from tabane.devices.cpu.launches import THREAD_NUMBER, ceil_divide, read
 from tabane.ir.types import int32, int64, uint8
 
 WORTH_SHARING = 12_000  # cycles
@@ -40,7 +40,7 @@ _VICTIMS = 4
 LINE = 16
 THREADS, CLOSED = 0, 1
 BUSY, _TIME = 16, 18
-_LAUNCH, _GRAIN, _SCRATCH, _SCRATCH_STRIDE = 32, 33, 34, 35
+_LAUNCH, _TASKS, _GRAIN, _SCRATCH, _SCRATCH_STRIDE = range(32, 37)
 _DONE = 48
 _TAIL, _TAIL_LIST, _TAIL_FIRST = 64, 65, 66
 SHARES = 80
@@ -51,12 +51,13 @@ FINISHED, TIMED, ONE, OWN_ADDRESS, ARENA_ADDRESS, FIRST_SLOT = range(6)
 
 
 class Header(NamedTuple):
-    """The start of a launch list. Its Entries follow, and then its Terms."""
+    """The start of a launch list. Its Entries follow."""
 
     state: Any
     table: Any
     launches: Any
     terms: Any
+    term_count: Any
     scratch: Any
     scratch_stride: Any
 
@@ -64,7 +65,11 @@ class Header(NamedTuple):
 class Entry(NamedTuple):
     function: Any
     words: Any
-    tasks: Any
+    number: Any  # this and the next four are its Tasks
+    rows: Any
+    row_block: Any
+    columns: Any
+    column_block: Any
     work: Any
     nanoseconds: Any  # how long it took, in the last timed run
 
@@ -75,6 +80,11 @@ class Term(NamedTuple):
     entry: Any  # of the table
     factor: Any
     word: Any  # its address, or 0
+
+
+def _tasks(launch: Entry) -> Value:
+    down: Value = ceil_divide(launch.rows, launch.row_block)
+    return down * ceil_divide(launch.columns, launch.column_block) * launch.number
 
 
 def _pause(spins: Variable) -> None:
@@ -108,7 +118,7 @@ def _has_work(share: Pointer) -> Value:
 
 def _fresh_scratch(start: Value, stride: Value, me: Value) -> Pointer:
     scratch = (Pointer.at(start, uint8) + me * stride).to(int64)
-    scratch[0] = -1
+    scratch[0], scratch[THREAD_NUMBER] = -1, me
     return scratch
 
 
@@ -125,21 +135,21 @@ def _generate_sharing() -> None:
                     with when(count.value.equals(0)):
                         scratch.value = _fresh_scratch(state[_SCRATCH], state[_SCRATCH_STRIDE], me).address
                     first = where(is_mine, start, end - 1) * state[_GRAIN]
-                    tasks = first, smaller(first + state[_GRAIN], launch.tasks)
+                    tasks = first, smaller(first + state[_GRAIN], state[_TASKS])
                     run(launch.function, Pointer.at(launch.words, int64), *tasks, Pointer.at(scratch.value, int64))
                     count.value += 1
         with when(count.value > 0):
             (state + _DONE).atomic_add(count.value)
 
     @function
-    def share_out(words: Pointer, entry: Pointer, me: Value) -> None:
+    def share_out(words: Pointer, entry: Pointer, tasks: Value, me: Value) -> None:
         (header, _), (launch, _) = read(Header, words), read(Entry, entry)
         state = Pointer.at(header.state, int64)
         threads = state[THREADS]
-        grain = ceil_divide(launch.tasks, smaller(threads * _CHUNKS_PER_THREAD, 4 * launch.work // WORTH_SHARING))
-        state[_LAUNCH], state[_GRAIN] = entry.address, grain
+        grain = ceil_divide(tasks, smaller(threads * _CHUNKS_PER_THREAD, 4 * launch.work // WORTH_SHARING))
+        state[_LAUNCH], state[_TASKS], state[_GRAIN] = entry.address, tasks, grain
         state[_SCRATCH], state[_SCRATCH_STRIDE] = header.scratch, header.scratch_stride
-        chunks = ceil_divide(launch.tasks, grain)
+        chunks = ceil_divide(tasks, grain)
         goal, sharers = (state + _DONE).atomic_load() + chunks, smaller(threads, chunks)
         for later in loop(0, sharers):
             thread = sharers - 1 - later
@@ -161,12 +171,13 @@ def _generate_leading() -> None:
             launch, duration = read(Entry, entry)[0], entry + Entry._fields.index("nanoseconds")
             with when(timed):
                 duration[0] = _clock(state)
-            shared = (launch.work >= WORTH_SHARING) & (launch.tasks > 1) & (state[THREADS] > 1)
+            tasks = _tasks(launch)
+            shared = (launch.work >= WORTH_SHARING) & (tasks > 1) & (state[THREADS] > 1)
             with when(shared):
-                run("share_out", words, entry, me)
+                run("share_out", words, entry, tasks, me)
             with when(~shared):
                 scratch = _fresh_scratch(header.scratch, header.scratch_stride, me)
-                with when(run(launch.function, Pointer.at(launch.words, int64), 0, launch.tasks, scratch).differs(0)):
+                with when(run(launch.function, Pointer.at(launch.words, int64), 0, tasks, scratch).differs(0)):
                     leave(i + 1)
             with when(timed):
                 duration[0] = _clock(state) - duration[0]
@@ -174,10 +185,10 @@ def _generate_leading() -> None:
     @function
     def bind(words: Pointer) -> None:
         """Works out the words that depend on the table."""
-        header, entries = read(Header, words)
+        header, _ = read(Header, words)
         table, total = Pointer.at(header.table, int64), Variable(0)
-        for i in loop(0, header.terms):
-            term, _ = read(Term, entries + header.launches * len(Entry._fields) + i * len(Term._fields))
+        for i in loop(0, header.term_count):
+            term, _ = read(Term, Pointer.at(header.terms, int64) + i * len(Term._fields))
             total.value += table[term.entry] * term.factor
             with when(term.word.differs(0)):
                 word = Pointer.at(term.word, int64)

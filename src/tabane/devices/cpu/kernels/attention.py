@@ -7,7 +7,7 @@ values are used where they lie.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,7 @@ from tabane.devices.cpu.language import (
 from tabane.devices.cpu.launches import (
     Code,
     Launch,
+    Tasks,
     Word,
     ceil_divide,
     leading_axes,
@@ -46,7 +47,7 @@ from tabane.devices.cpu.launches import (
     working_space,
 )
 from tabane.ir import attention
-from tabane.ir.types import DType, int32
+from tabane.ir.types import DType, int32, int64
 
 _KEY_BLOCK = 64
 
@@ -61,6 +62,9 @@ class _Sizes(NamedTuple):
     causal: Any
     scale: Any  # its bits
     query_block: Any
+    segments: Any  # 0 unless the rows are those of several examples
+    query_starts: Any
+    key_starts: Any
 
 
 class _Matrix(NamedTuple):
@@ -79,11 +83,20 @@ class _Matrix(NamedTuple):
 class _Head:
     """One head's operands and results, the shared routines, and scratch memory to carve up."""
 
-    def __init__(self, words: Pointer, scratch: Pointer, dtype: DType, count: int, head: Value) -> None:
-        self.sizes, rest = read(_Sizes, words)
-        offsets = leading_offsets(rest + 3 * count, head, count)
+    def __init__(self, words: Pointer, scratch: Pointer, dtype: DType, of_keys: Sequence[int], task: Value) -> None:
+        sizes, rest = read(_Sizes, words)
+        firsts, counts = [Variable(0), Variable(0)], [Variable(sizes.queries), Variable(sizes.keys)]
+        with when(sizes.segments > 0):
+            for first, count, starts in zip(firsts, counts, (sizes.query_starts, sizes.key_starts)):
+                bounds = Pointer.at(starts, int64) + task % sizes.segments
+                first.value, count.value = bounds[0], bounds[1] - bounds[0]
+        self.sizes = sizes._replace(queries=counts[0].value, keys=counts[1].value)
+        offsets = leading_offsets(rest + 3 * len(of_keys), task // larger(sizes.segments, 1), len(of_keys))
         self.matrices = [
-            _Matrix(Pointer.at(rest[3 * i], dtype) + offsets[i], rest[3 * i + 1], rest[3 * i + 2]) for i in range(count)
+            _Matrix(Pointer.at(rest[3 * i], dtype) + offsets[i], rest[3 * i + 1], rest[3 * i + 2]).at(
+                firsts[role].value
+            )
+            for i, role in enumerate(of_keys)
         ]
         self.dtype, self.lanes = dtype, target().lanes(dtype)
         self.scale = (words + _Sizes._fields.index("scale")).to(dtype)[0]
@@ -119,50 +132,55 @@ class _Head:
 def generate_forward(dtype: DType) -> None:
     @function
     def forward(words: Pointer, first: Value, last: Value, scratch: Pointer) -> None:
-        sizes, _ = read(_Sizes, words)
-        per_head = ceil_divide(sizes.queries, sizes.query_block)
+        whole, _ = read(_Sizes, words)
+        per_head = where(whole.segments > 0, 1, ceil_divide(whole.queries, whole.query_block))
         for task in loop(first, last):
-            head = _Head(words, scratch, dtype, 5, task // per_head)
-            (q, k, v, out, log_totals), lanes = head.matrices, head.lanes
-            query = task % per_head * sizes.query_block
-            count = smaller(sizes.queries - query, sizes.query_block)
-            heights = sizes.width, _KEY_BLOCK, sizes.value_width, 1, 1
-            queries, scores, mixed, peaks, totals = (head.temporary(rows, count) for rows in heights)
-            head.copy(queries, q.at(query).T, sizes.width, count)
+            head = _Head(words, scratch, dtype, (0, 1, 1, 0, 0), task // per_head)
+            query, block = task % per_head * whole.query_block, whole.query_block
+            stop = where(whole.segments > 0, head.sizes.queries, smaller(query + block, whole.queries))
+            for start, count in blocks(query, stop, block):
+                _attend(head, start, count)
 
-            for key, keys in head.key_blocks(query, count):
-                head.multiply(scores, k.at(key), queries, (keys, count, sizes.width))
-                for lane in loop(0, count, lanes):
-                    seen, limits = head.keys_seen(query + lane, key, keys)
-                    before = where(key > 0, (peaks.start + lane).load(lanes), -math.inf)
-                    peak = Variable(before)
-                    for row in loop(0, seen):
-                        score = (scores.at(row).start + lane).load(lanes) * head.scale
-                        score = where(row.astype(int32) <= limits, score, -math.inf)
-                        (scores.at(row).start + lane).store(score)
-                        peak.value = larger(score, peak.value)
-                    shift, total = where(peak.value > -math.inf, peak.value, 0), Variable(head.full(0))
-                    for row in loop(0, seen):
-                        weight = compute("exp", (scores.at(row).start + lane).load(lanes) - shift)
-                        (scores.at(row).start + lane).store(weight)
-                        total.value += weight
-                    for row in loop(seen, keys):
-                        (scores.at(row).start + lane).store(head.full(0))
-                    with when(key > 0):
-                        fade = compute("exp", before - shift)
-                        total.value = multiply_add((totals.start + lane).load(lanes), fade, total.value)
-                        _scale_lanes(mixed, sizes.value_width, lane, fade)
-                    (peaks.start + lane).store(peak.value)
-                    (totals.start + lane).store(total.value)
-                head.multiply(mixed, v.at(key).T, scores, (sizes.value_width, count, keys), key)
 
-            for lane in loop(0, count, lanes):
-                summed = (totals.start + lane).load(lanes)
-                _scale_lanes(mixed, sizes.value_width, lane, 1 / summed)
-                (totals.start + lane).store((peaks.start + lane).load(lanes) + compute("log", summed))
-            head.copy(out.at(query), mixed.T, count, sizes.value_width, pad=False)
-            for row in loop(0, count):
-                log_totals.at(query + row).start[0] = totals.start[row]
+def _attend(head: _Head, query: Value, count: Value) -> None:
+    (q, k, v, out, log_totals), sizes, lanes = head.matrices, head.sizes, head.lanes
+    heights = sizes.width, _KEY_BLOCK, sizes.value_width, 1, 1
+    queries, scores, mixed, peaks, totals = (head.temporary(rows, count) for rows in heights)
+    head.copy(queries, q.at(query).T, sizes.width, count)
+
+    for key, keys in head.key_blocks(query, count):
+        head.multiply(scores, k.at(key), queries, (keys, count, sizes.width))
+        for lane in loop(0, count, lanes):
+            seen, limits = head.keys_seen(query + lane, key, keys)
+            before = where(key > 0, (peaks.start + lane).load(lanes), -math.inf)
+            peak = Variable(before)
+            for row in loop(0, seen):
+                score = (scores.at(row).start + lane).load(lanes) * head.scale
+                score = where(row.astype(int32) <= limits, score, -math.inf)
+                (scores.at(row).start + lane).store(score)
+                peak.value = larger(score, peak.value)
+            shift, total = where(peak.value > -math.inf, peak.value, 0), Variable(head.full(0))
+            for row in loop(0, seen):
+                weight = compute("exp", (scores.at(row).start + lane).load(lanes) - shift)
+                (scores.at(row).start + lane).store(weight)
+                total.value += weight
+            for row in loop(seen, keys):
+                (scores.at(row).start + lane).store(head.full(0))
+            with when(key > 0):
+                fade = compute("exp", before - shift)
+                total.value = multiply_add((totals.start + lane).load(lanes), fade, total.value)
+                _scale_lanes(mixed, sizes.value_width, lane, fade)
+            (peaks.start + lane).store(peak.value)
+            (totals.start + lane).store(total.value)
+        head.multiply(mixed, v.at(key).T, scores, (sizes.value_width, count, keys), key)
+
+    for lane in loop(0, count, lanes):
+        summed = (totals.start + lane).load(lanes)
+        _scale_lanes(mixed, sizes.value_width, lane, 1 / summed)
+        (totals.start + lane).store((peaks.start + lane).load(lanes) + compute("log", summed))
+    head.copy(out.at(query), mixed.T, count, sizes.value_width, pad=False)
+    for row in loop(0, count):
+        log_totals.at(query + row).start[0] = totals.start[row]
 
 
 def _scale_lanes(matrix: _Matrix, rows: Value, lane: Value, factor: Value) -> None:
@@ -175,7 +193,7 @@ def generate_backward(dtype: DType) -> None:
     @function
     def backward(words: Pointer, first: Value, last: Value, scratch: Pointer) -> None:
         for task in loop(first, last):
-            head = _Head(words, scratch, dtype, 9, task)
+            head = _Head(words, scratch, dtype, (0, 1, 1, 0, 0, 0, 0, 1, 1), task)
             (q, k, v, g, log_totals, baselines, to_q, to_k, to_v), sizes, lanes = head.matrices, head.sizes, head.lanes
             width, value_width, block = sizes.width, sizes.value_width, sizes.query_block
             key_sums, value_sums = head.temporary(sizes.keys, width), head.temporary(sizes.keys, value_width)
@@ -220,33 +238,23 @@ def generate_backward(dtype: DType) -> None:
 
 
 def attention_launch(kernel: Whole) -> Launch:
-    views, params, is_forward = kernel.operands + kernel.results, kernel.node.params, kernel.node.primitive is attention
+    params, is_forward = kernel.node.params, kernel.node.primitive is attention
+    count = 3 if is_forward else 6
+    views, starts = kernel.operands[:count] + kernel.results, kernel.operands[count:]
     dtype, (*lead, queries, width), (keys, value_width) = views[0].dtype, views[0].shape, views[2].shape[-2:]
     # Narrow blocks skip more of a short sequence's masked half; wide ones reuse each key more.
-    block = 32 if params["causal"] and queries <= 128 else 64
+    block = 32 if params["causal"] and (starts or queries <= 128) else 64
     scale = int.from_bytes(np.asarray(params["scale"], dtype).tobytes(), "little", signed=True)
-    words: list[Word] = [
-        *_Sizes(
-            multiply_code(dtype),
-            copy_code(dtype),
-            queries,
-            keys,
-            width,
-            value_width,
-            int(params["causal"]),
-            scale,
-            block,
-        ),
-        *(word for view in views for word in view_words(view)),
-        *leading_axes(views[0].shape, views),
-    ]
+    segments = starts[0].size - 1 if starts else 0
+    words: list[Word] = [multiply_code(dtype), copy_code(dtype), queries, keys, width, value_width]
+    words += [int(params["causal"]), scale, block, segments, *(starts or (0, 0))]
     heads, widths = math.prod(lead), round_up(width, 16) + round_up(value_width, 16)
     elements = block * (3 * widths + 2 * _KEY_BLOCK + 2) + (0 if is_forward else keys * widths)
     return Launch(
         f"{kernel.node.primitive} {views[0].shape} x {keys} keys",
         Code("forward", generate_forward, (dtype,)) if is_forward else Code("backward", generate_backward, (dtype,)),
-        words,
-        heads * (ceil_divide(queries, block) if is_forward else 1),
-        heads * ceil_divide(queries, 16) * keys * widths,
+        [*_Sizes(*words), *(word for view in views for word in view_words(view)), *leading_axes(views[0].shape, views)],
+        Tasks(heads * (segments or 1), *((queries, block) if is_forward and not starts else ())),
+        heads * (1 if starts else ceil_divide(queries, 16)) * keys * widths,
         elements * dtype.itemsize,
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tabane.compiler.kernels import Whole
 from tabane.devices.cpu.instructions import compute
 from tabane.devices.cpu.language import Pointer, Value, function, leave, loop, spans, target, when, where
-from tabane.devices.cpu.launches import Code, Launch, ceil_divide, read
+from tabane.devices.cpu.launches import Code, Launch, Tasks, ceil_divide, read, vector_count
 from tabane.ir.types import DType, float32, int64
 
 
@@ -42,7 +42,9 @@ def check_launch(kernel: Whole) -> Launch:
     words = _Check(
         indices, out, indices.size, -size if params["wrap"] else 0, size, int(ignore is not None), ignore or 0
     )
-    return Launch(f"check_index {indices.shape}", Code("check", generate_check, (indices.dtype,)), list(words), 1, 0)
+    return Launch(
+        f"check_index {indices.shape}", Code("check", generate_check, (indices.dtype,)), list(words), Tasks(1), 0
+    )
 
 
 class _Scatter(NamedTuple):
@@ -51,7 +53,8 @@ class _Scatter(NamedTuple):
     rows: Any
     length: Any
     width: Any
-    share: Any
+    height: Any
+    shares: Any
 
 
 def generate_scatter(dtype: DType, mode: str) -> None:
@@ -66,9 +69,10 @@ def generate_scatter(dtype: DType, mode: str) -> None:
         """Each task owns a range of rows and applies their updates in order, so there is no race and one result."""
         given, _ = read(_Scatter, words)
         out, updates = Pointer.at(given.out, dtype), Pointer.at(given.updates, dtype)
+        share = ceil_divide(given.height, given.shares)
         for i in loop(0, given.length):
             row = Pointer.at(given.rows, int64)[i]
-            with when((row >= first * given.share) & (row < last * given.share)):
+            with when((row >= first * share) & (row < last * share)):
                 with when(given.width.equals(1)):
                     combine(out + row, (updates + i).load(1), None)
                 with when(given.width.differs(1)):
@@ -84,6 +88,8 @@ def scatter_launch(kernel: Whole, threads: int) -> Launch:
     (updates, rows), (out,), mode = kernel.operands, kernel.results, kernel.node.params["mode"]
     length, width = updates.shape
     tasks = threads if width >= 16 else 1  # every task reads every index, which narrow rows cannot repay
-    words = _Scatter(out, updates, rows, length, width, ceil_divide(out.shape[0], tasks))
+    words = _Scatter(out, updates, rows, length, width, out.shape[0], tasks)
     code = Code("scatter", generate_scatter, (out.dtype, mode))
-    return Launch(f"scatter_{mode} {updates.shape}", code, list(words), tasks, updates.size // 4)
+    return Launch(
+        f"scatter_{mode} {updates.shape}", code, list(words), Tasks(tasks), 4 * length * vector_count(width, 16)
+    )

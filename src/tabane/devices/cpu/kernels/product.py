@@ -3,6 +3,7 @@ finished strip, still in cache, to the fused body that stores it."""
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from tabane.compiler.kernels import Loop
@@ -12,16 +13,19 @@ from tabane.devices.cpu.language import Pointer, Value, blocks, function, loop, 
 from tabane.devices.cpu.launches import (
     Code,
     Launch,
+    Tasks,
     Word,
     ceil_divide,
     leading_axes,
     leading_offsets,
     read,
     round_up,
+    vector_count,
     view_words,
     working_space,
 )
 from tabane.devices.cpu.target import Target
+from tabane.ir.lengths import is_fixed, typical
 from tabane.ir.types import DType
 
 _PACKED_BYTES = 256 << 10  # stays in a core's second-level cache beside the left operand
@@ -96,15 +100,17 @@ def product_launch(kernel: Loop, target: Target, threads: int) -> Launch:
     assert kernel.product
     (left, right), body = kernel.product, body_of(kernel)
     dtype, (rows, columns), depth = left.dtype, kernel.shape[-2:], left.shape[-1]
-    lanes, matrices = target.lanes(dtype), kernel.size // (rows * columns)
+    lanes, matrices = target.lanes(dtype), math.prod(kernel.shape[:-2])
     panel = panel_vectors(target) * lanes
-    depth_block = _evenly(depth, _DEEPEST, 16)
-    column_block = _evenly(columns, _PACKED_BYTES // (depth_block * dtype.itemsize) // panel * panel, panel)
+    depth_block = _evenly(depth, _DEEPEST, 16) if is_fixed(depth) else _DEEPEST // 2
+    widest = _PACKED_BYTES // (depth_block * dtype.itemsize) // panel * panel
+    column_block = _evenly(typical(columns), widest, panel)
     # Threads that divide the rows each pack all the columns, which takes enough rows to repay.
-    sharers, is_plain = ceil_divide(threads, matrices), right.strides[-1] == 1
+    sharers, is_plain = ceil_divide(threads, typical(matrices)), right.strides[-1] == 1
     if sharers > 1 and rows < sharers * (48 if is_plain and column_block >= columns else 128):
-        column_block = min(column_block, _evenly(columns, ceil_divide(columns, 4 * sharers), panel))
-    row_block = _evenly(rows, 8 * _TASK_ROWS if depth > depth_block else _TASK_ROWS, _STRIP)
+        column_block = min(column_block, _evenly(typical(columns), ceil_divide(typical(columns), 4 * sharers), panel))
+    row_block = _TASK_ROWS if is_fixed(depth) and depth <= depth_block else 16 * _TASK_ROWS
+    row_block = _evenly(rows, row_block, _STRIP) if is_fixed(rows) else row_block
     lead = leading_axes(kernel.shape, kernel.product)
     words: list[Word] = [
         multiply_code(dtype),
@@ -120,7 +126,7 @@ def product_launch(kernel: Loop, target: Target, threads: int) -> Launch:
         f"matmul {left.shape} @ {right.shape} {body.name}",
         Code("product", generate_product, (dtype,)),
         [*_Plan(*words), *lead, *body.words],
-        matrices * ceil_divide(rows, row_block) * ceil_divide(columns, column_block),
-        matrices * ceil_divide(columns, lanes) * ((rows + 4) * depth // 2 + rows * body.cost),
+        Tasks(matrices, rows, row_block, columns, column_block),
+        matrices * vector_count(columns, lanes) * (rows + 4) * (vector_count(depth, 2) + body.cost),
         (depth_block + row_block) * round_up(column_block, panel) * dtype.itemsize,
     )
