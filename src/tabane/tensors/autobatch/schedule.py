@@ -1,0 +1,147 @@
+"""Which calls run together, and in what order."""
+
+from __future__ import annotations
+
+import heapq
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tabane.ir.types import Array, int64
+from tabane.tensors.autobatch.arrays import CallArrays, picked
+from tabane.tensors.autobatch.traits import FLOAT
+
+_LARGE_CALL = 4 << 20  # bytes: it fills the machine alone, and collecting its operands would only cost
+_LARGE_OPERAND = 256 << 10
+_ANCHOR, _NEUTRAL = -1, -2  # as depths: a call on nothing deeper is the same for every example
+_owner = operator.attrgetter("owner")
+
+
+def _scrambled(x: Array) -> Array:
+    x = (x ^ x >> 29) * np.int64(0x2545F4914F6CDD1D)
+    found: Array = (x ^ x >> 32) * np.int64(0x1E3779B97F4A7C15)
+    return found
+
+
+def _is_weight(owner: Any) -> bool:
+    """Variables are, and the arguments of `tb.grad`. A tensor that merely requires a gradient may be an example."""
+    return owner is not None and ((holder := owner()) is None or hasattr(holder, "assign"))
+
+
+class Schedule:
+    """Calls with one family, depth and set of anchors form a group, and groups that can wait for each other merge.
+
+    Attributes:
+        anchors: for each position, whether it is a weight, or computed from weights alone. Those are never collected
+            into rows. Calls on them alone are done once: `same_as` maps the repeats' outputs to the first's.
+        classes: for each call, a hash that is equal along a group.
+        groups: the calls of each, in the order to run them.
+    """
+
+    def __init__(self, arrays: CallArrays, values: Sequence[Any], active: Array, roots: Array) -> None:
+        """`active` marks the calls that a backward pass from the positions `roots` goes through."""
+        self._arrays = arrays
+        self.anchors = np.zeros(len(arrays.nbytes), bool)
+        weights = np.fromiter(map(_is_weight, map(_owner, picked(values, arrays.buffers))), bool, len(arrays.buffers))
+        self.anchors[arrays.buffers] = weights | (arrays.nbytes[arrays.buffers] >= _LARGE_OPERAND)
+        self.same_as = np.arange(len(arrays.nbytes))
+        depths, kept = self._depths(values, arrays.buffers[weights], active)
+        self.sources = self.same_as[arrays.sources]
+        self.seeded = np.zeros(len(arrays.nbytes), bool)
+        self.seeded[self.sources[arrays.flows[arrays.output_count :] & active[arrays.consumers]]] = True
+        self.seeded[self.same_as[roots]] = True
+        self.classes = self._classes(active)
+        self.groups = self._merged(depths, np.flatnonzero(kept))
+
+    def _depths(self, values: Sequence[Any], weights: Array, active: Array) -> tuple[Array, Array]:
+        """Each call's depth, and whether it is not a repeat."""
+        arrays, count = self._arrays, self._arrays.count
+        maker = np.full(len(arrays.nbytes), count)
+        maker[: arrays.output_count], maker[weights], maker[arrays.codes == FLOAT] = arrays.makers, count + 1, count + 2
+        depths, makers, bounds = [0] * count + [0, _ANCHOR, _NEUTRAL], maker[arrays.sources].tolist(), arrays.first_operand.tolist()
+        depth_of, constants = depths.__getitem__, []
+        for i, start, stop in zip(range(count), bounds, bounds[1:]):
+            deepest = max(map(depth_of, makers[start:stop])) if start < stop else 0
+            if deepest >= 0:
+                depths[i] = deepest + 1
+            elif deepest == _ANCHOR:
+                depths[i] = _ANCHOR
+                constants.append(i)
+        found, kept = np.array(depths[:count]), np.ones(count, bool)
+        firsts: dict[tuple[Any, ...], int] = {}
+        for i in constants:
+            positions = self.same_as[arrays.sources[bounds[i] : bounds[i + 1]]].tolist()
+            operands = (repr(values[at].data) if arrays.codes[at] == FLOAT else at for at in positions)
+            first = firsts.setdefault((arrays.operation_of[i], active[i], *operands), i)
+            outputs, theirs = (slice(*arrays.first_output[j : j + 2]) for j in (i, first))
+            self.same_as[outputs], self.anchors[outputs] = self.same_as[theirs], True
+            kept[i], found[i] = first == i, i - count  # before all the others, in their own order
+        return found, kept
+
+    def _classes(self, active: Array) -> Array:
+        arrays, outputs = self._arrays, slice(self._arrays.output_count)
+        is_anchor = self.anchors[self.sources]
+        slots = np.arange(len(self.sources)) - arrays.first_operand[arrays.consumers]
+        anchored = arrays.summed_by_call(_scrambled(self.sources << 20 | slots) * is_anchor, arrays.first_operand)
+        # An output that the gradient does not reach must not be given zeros, which would turn its NaNs into the others'.
+        seeded = self.seeded[outputs] * _scrambled(1 + np.arange(arrays.output_count) - arrays.first_output[arrays.makers])
+        classes = arrays.by_operation("family") + anchored * (1 - arrays.by_operation("joins")) + active
+        classes += arrays.summed_by_call(seeded, arrays.first_output) * active
+        traffic = arrays.summed_by_call(arrays.nbytes[self.sources] * ~is_anchor, arrays.first_operand)
+        alone = traffic + arrays.summed_by_call(arrays.nbytes[outputs], arrays.first_output) > _LARGE_CALL
+        alone[arrays.makers[self.anchors[outputs]]] = True
+        found: Array = np.where(alone, _scrambled(np.arange(1, arrays.count + 1)), classes)
+        return found
+
+    def _merged(self, depths: Array, calls: Array) -> list[Array]:
+        """The group with the longest way to go runs next, and with it every ready group of its class."""
+        arrays = self._arrays
+        order = calls[np.lexsort((self.classes[calls], depths[calls]))]
+        begins = np.ones(len(order), bool)
+        begins[1:] = (np.diff(self.classes[order]) != 0) | (np.diff(depths[order]) != 0)
+        firsts = np.flatnonzero(begins)
+        count, group_of = len(firsts), np.full(arrays.count, -1)
+        group_of[order] = np.cumsum(begins) - 1
+        internal = np.flatnonzero((self.sources < arrays.output_count) & (group_of[arrays.consumers] >= 0))
+        edges = group_of[arrays.makers[self.sources[internal]]] * count + group_of[arrays.consumers[internal]]
+        if count * count < 16 * len(edges):
+            edges = np.flatnonzero(np.bincount(edges))
+        else:
+            edges = np.unique(edges)
+        before, after = (each.tolist() for each in np.divmod(edges, count))
+
+        followers: list[list[int]] = [[] for _ in range(count)]
+        waits, heights = [0] * count, [0] * count
+        for earlier, later in zip(reversed(before), reversed(after)):
+            followers[earlier].append(later)
+            waits[later] += 1
+            heights[earlier] = max(heights[earlier], heights[later] + 1)
+        classes, bounds = self.classes[order[firsts]].tolist(), [*firsts.tolist(), len(order)]
+        ready: defaultdict[int, list[int]] = defaultdict(list)
+        agenda: list[tuple[int, int]] = []
+
+        def announce(group: int) -> None:
+            ready[classes[group]].append(group)
+            heapq.heappush(agenda, (-heights[group], group))
+
+        for group in range(count):
+            if not waits[group]:
+                announce(group)
+        groups = []
+        while agenda:
+            _, group = heapq.heappop(agenda)
+            if waits[group]:  # it has run with another
+                continue
+            members = ready.pop(classes[group])
+            pieces = [order[bounds[each] : bounds[each + 1]] for each in members]
+            groups.append(pieces[0] if len(pieces) == 1 else np.sort(np.concatenate(pieces, dtype=int64)))
+            for each in members:
+                waits[each] = -1
+                for later in followers[each]:
+                    waits[later] -= 1
+                    if not waits[later]:
+                        announce(later)
+        return groups

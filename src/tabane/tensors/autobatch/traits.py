@@ -1,0 +1,59 @@
+"""What the scheduler needs to know about an Operation, worked out once."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import TYPE_CHECKING
+
+from tabane import ir
+from tabane.ir import Program
+from tabane.ir.types import bool_, float64, int64
+
+if TYPE_CHECKING:
+    from tabane.tensors.operations import Operation
+
+BUFFER, INTEGER, FLOAT, BOOL = range(4)
+NUMBER_DTYPES = {INTEGER: int64, FLOAT: float64, BOOL: bool_}
+_CODES = {dtype: code for code, dtype in NUMBER_DTYPES.items()}
+_PLUMBING = (ir.reshape, ir.transpose, ir.broadcast, ir.constant, ir.iota, ir.result)
+
+
+def _only_joins(program: Program) -> bool:
+    """Whether the one output is just the inputs' elements, in order: a reshape, a stack or a leading concatenation."""
+    if len(program.outputs) != 1:
+        return False
+
+    def source(node: ir.Node) -> ir.Node:
+        return node.operands[0] if node.primitive is ir.reshape else node
+
+    whole = source(program.outputs[0])
+    is_leading = whole.primitive is ir.concat and all(size == 1 for size in whole.shape[: whole.params["axis"]])
+    return tuple(map(source, whole.operands if is_leading else [whole])) == program.inputs
+
+
+class Traits:
+    """
+    Attributes:
+        family: equal for calls that may be able to run together, whatever their sizes. It is a hash, so the grouping
+            checks what it suggests.
+        outputs, operands: one integer for each, holding its bytes, its code and whether a gradient flows through it.
+    """
+
+    __slots__ = ("family", "joins", "operand_count", "operands", "output_count", "outputs")
+
+    def __init__(self, operation: Operation) -> None:
+        program, kinds = operation.program, operation.operands
+        self.joins = _only_joins(program) and bool(kinds)
+        self.operand_count, self.output_count = len(kinds), len(program.outputs)
+        self.outputs = [x.type.nbytes << 3 | flows for x, flows in zip(program.outputs, operation.differentiable)]
+        self.operands = [
+            kind.type.nbytes << 3 | (BUFFER if kind.device else _CODES[kind.dtype]) << 1 | operation.wanted >> i & 1
+            for i, kind in enumerate(kinds)
+        ]
+        if self.joins:
+            outline: list[object] = [operation.kinds[0].dtype.name, len(operation.kinds[0].type.shape)]
+        else:
+            outline = [f"{kind.dtype.name}{len(kind.type.shape)}" for kind in (*kinds, *operation.kinds)]
+            outline += sorted({str(node.primitive) for node in program.nodes if node.primitive not in _PLUMBING})
+            outline.append(operation.wanted)
+        self.family = int.from_bytes(hashlib.blake2b(repr(outline).encode(), digest_size=8).digest(), signed=True)
