@@ -30,7 +30,7 @@ pool = _Pool()
 class Buffer:
     """At least `nbytes` of uninitialised memory. Values share one only when none of them will be overwritten."""
 
-    __slots__ = ("address", "block", "nbytes")
+    __slots__ = ("__weakref__", "address", "block", "nbytes")
 
     def __init__(self, nbytes: int) -> None:
         try:

@@ -14,15 +14,19 @@ import numpy as np
 from tabane.ir.errors import TraceError
 from tabane.ir.types import DTYPES, FLOATS
 from tabane.runtime.cache import Cache
+from tabane.runtime.counters import counters
+from tabane.tensors.anomaly import is_stepped_into
 from tabane.tensors.core import Tensor
 from tabane.tensors.flush import evaluate
+from tabane.tensors.forced_copies import CopyWatch
 from tabane.tensors.graph import Value, lock, new_value
 from tabane.tensors.guards import UNBOUND, Guards, cell_contents
+from tabane.tensors.labels import name_function
 from tabane.tensors.modes import Modes, current_modes
 from tabane.tensors.numbers import TracedNumber, pinned
 from tabane.tensors.operands import as_value
 from tabane.tensors.operations import common_device, operation
-from tabane.tensors.random_stream import next_key
+from tabane.tensors.random_stream import redraw
 from tabane.tensors.recording import record, wrap
 from tabane.tensors.tracing import Trace, lift, tracing
 from tabane.tensors.trees import leaves, tree_map
@@ -137,7 +141,7 @@ class _Variant:
         self.constants = [value for value in captured if value not in owners and value not in trace.numbers.operands]
         self.variables = self.assigned + [owners[value] for value in variables]
         self.formulas = [trace.numbers.operands[value] for value in formulas]
-        self.draws = range(len(trace.draws))
+        self.draws, self.routes = trace.draws, trace.routes
         operands = [*inputs, *replaced, *variables, *self.constants, *formulas, *trace.draws]
         program, _ = lift(operands, outputs, start, is_literal)
         self.variable_kinds = [value.kind for value in (*replaced, *variables)]
@@ -146,6 +150,8 @@ class _Variant:
         kinds[: self.visible] = [kind.but(tracked=False) for kind in kinds[: self.visible]]
         common_device("a compiled function", kinds)
         self.operation = operation(program, tuple(map(_kind, operands)), tuple(kinds), modes.grad) if outputs else None
+        if self.operation:
+            name_function(self.operation, function)
         self.simple = not (self.variables or self.constants or self.draws)
 
     def holds(self, numbers: Sequence[Any]) -> bool:
@@ -168,8 +174,8 @@ class _Variant:
             operands += self.constants
         for formula in self.formulas:
             operands.append(as_value(formula(numbers)))
-        for _ in self.draws:
-            operands.append(next_key())
+        if self.draws:
+            operands += redraw(self.draws, self.routes)
         if modes.tracing:
             self.guards.share()
         outputs = record(self.operation, operands, modes) if self.operation else []
@@ -178,7 +184,10 @@ class _Variant:
                 variable.assign(wrap(value))
         elif outputs:
             operands.clear()
+            watch = CopyWatch(self.assigned) if counters.timers else None
             self._commit(outputs, first_variable)
+            if watch:
+                watch.report(outputs)
         if self.result is _TENSOR:
             return wrap(outputs[0])
         tensors = map(wrap, outputs)
@@ -247,6 +256,9 @@ def compile(function: _Function | None = None, *, atomic: bool = False) -> Any:
             if variant.holds(numbers):
                 break
         else:
+            if modes.anomaly and not (atomic or modes.tracing) and is_stepped_into(function):
+                args, kwargs = tree_map(lambda x: wrap(as_value(x)) if isinstance(x, np.ndarray) else x, (args, kwargs))
+                return function(*args, **kwargs)
             variant = trace_anew(key, (args, kwargs), values, numbers, modes)
         if not atomic:
             return variant.call(values, numbers, modes, False)

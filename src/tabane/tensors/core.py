@@ -13,10 +13,10 @@ from tabane.ir.errors import ShapeError, TraceError
 from tabane.ir.types import FLOATS, INTEGERS, Array, DType, Shape, widened
 from tabane.runtime.device import Device
 from tabane.runtime.queue import queue
-from tabane.tensors.flush import evaluate
 from tabane.tensors.graph import Value
 from tabane.tensors.tracing import current_trace
 from tabane.tensors.trees import leaves, tree_map
+from tabane.tensors.waiting import compute
 
 Axes = int | Sequence[int] | None
 _DLPACK_CPU = 1
@@ -85,7 +85,7 @@ class Tensor:
                 "use tb.where in place of a branch, read the value outside, or remove @tb.compile."
             )
         if value.data is None:
-            evaluate((value,))
+            compute((value,))
         return value
 
     def numpy(self) -> Array:
@@ -455,7 +455,7 @@ def eval(*tensors: Any) -> None:
     """Computes tensors, or nested lists and dicts of them, now and together. The results are remembered."""
     if current_trace():
         raise TraceError("a compiled function cannot compute values; call tb.eval on its result.")
-    evaluate([x._value for x in leaves(tensors) if isinstance(x, Tensor)])
+    compute([x._value for x in leaves(tensors) if isinstance(x, Tensor)])
     queue.synchronize()
 
 

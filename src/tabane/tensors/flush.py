@@ -71,7 +71,8 @@ def _run_region(calls: list[Call]) -> int:
         split = region.buffer_count
         plan.execute(data[:split], data[split:], functools.partial(plan.commit, calls, values))
     except IndexError as error:
-        origins = dict.fromkeys(call.origin for call in calls if hasattr(call, "origin"))
+        indexing = [call for call in calls if call.operation.computes_indices or call.operation.checks]
+        origins = dict.fromkeys(call.origin for call in indexing if hasattr(call, "origin"))
         raise IndexError(f"{error} The index was computed, and used at {' or '.join(origins)}.") from None
     return len(calls)
 

@@ -60,7 +60,7 @@ class Call:
     Attributes:
         outputs: weak references, one for each output of the Program.
         kept: None until the call has run; then the residuals that were saved for its gradient, by output.
-        origin: the user's line, set only if an index of this call could not be checked at once.
+        origin: the user's line, set if an index could not be checked at once, and under `profile` and `detect_anomaly`.
     """
 
     __slots__ = ("__weakref__", "kept", "operands", "operation", "origin", "outputs", "serial")

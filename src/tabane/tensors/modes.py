@@ -1,12 +1,14 @@
-"""The modes that a call is recorded under, and the context managers that set them. Each thread has its own."""
+"""The modes that a call is recorded under, and the context managers that set them.
+
+Each thread has its own, and so has each example of `tb.map`.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
-import threading
 from collections.abc import Callable
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
@@ -29,6 +31,7 @@ class Modes:
     tracing: str | None  # the transform whose trace is being taken
     device_name: str | Device
     float_dtype: DType
+    anomaly: bool  # only ever with `eager`
 
     @functools.cached_property
     def device(self) -> Device:
@@ -41,8 +44,11 @@ class Modes:
 
 
 _interned = functools.cache(Modes)
-_modes = ContextVar("modes", default=_interned(True, False, None, os.environ.get("TABANE_DEVICE") or "cpu", float32))  # noqa: B039
+_initial = _interned(True, False, None, os.environ.get("TABANE_DEVICE") or "cpu", float32, False)
+_modes = ContextVar("modes", default=_initial)
 current_modes = _modes.get
+# The open blocks, each with the modes before it. Threads and examples may share a `changed`, so it holds no state.
+_blocks: ContextVar[tuple[tuple[changed, Modes], ...]] = ContextVar("blocks", default=())
 
 
 class changed:
@@ -50,19 +56,24 @@ class changed:
 
     def __init__(self, **changes: Any) -> None:
         self._changes = changes
-        self._tokens: dict[int, list[Token[Modes]]] = {}  # by thread, since threads may share this object
 
     def __enter__(self) -> None:
-        tokens = self._tokens.setdefault(threading.get_ident(), [])
-        tokens.append(_modes.set(_modes.get().but(**self._changes)))
+        before = _modes.get()
+        _blocks.set((*_blocks.get(), (self, before)))
+        _modes.set(before.but(**self._changes))
 
     def __exit__(self, *error: object) -> None:
-        _modes.reset(self._tokens[threading.get_ident()].pop())
+        blocks = _blocks.get()
+        for i in reversed(range(len(blocks))):  # the last, unless a generator was suspended inside a block
+            if blocks[i][0] is self:
+                _modes.set(blocks[i][1])
+                _blocks.set(blocks[:i] + blocks[i + 1 :])
+                return
 
     def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         @functools.wraps(function)
         def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            with changed(**self._changes):
+            with self:
                 return function(*args, **kwargs)
 
         return wrapper

@@ -5,10 +5,12 @@ from __future__ import annotations
 import operator
 import os
 import threading
+from collections.abc import Sequence
+from contextvars import ContextVar
 
 from tabane.tensors.graph import Value, new_value
 from tabane.tensors.kinds import NUMBER_KINDS
-from tabane.tensors.tracing import current_trace
+from tabane.tensors.tracing import Route, Trace, current_trace
 
 _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -21,7 +23,37 @@ def _mix(x: int) -> int:
     return x ^ x >> 31
 
 
-_state = int.from_bytes(os.urandom(8))
+class Stream:
+    """The process has one, and so has each example of `tb.map`.
+
+    An example's stream that was made during a trace has no state yet: its `route` tells `redraw` how to make it.
+    """
+
+    __slots__ = ("route", "state", "trace")
+
+    def __init__(self, state: int, trace: Trace | None = None, route: Route | None = None) -> None:
+        self.state, self.trace, self.route = state, trace, route
+
+    @staticmethod
+    def of_example(root: Value, index: int) -> Stream:
+        """The stream of the example at `index`, in a map that drew the key `root`."""
+        if root.data is None:
+            return Stream(0, current_trace(), (root, index))
+        return Stream(_mix(root.data + (index + 1) * _GOLDEN & _MASK))
+
+    def next_key(self) -> Value:
+        if trace := current_trace():
+            key = new_value(NUMBER_KINDS[int])
+            trace.draws.append(key)
+            if self.route and self.trace is trace:
+                trace.routes[key] = self.route
+            return key
+        with _advancing:
+            self.state = state = self.state + _GOLDEN & _MASK
+        return new_value(NUMBER_KINDS[int], _mix(state) - (1 << 63))
+
+
+stream = ContextVar("stream", default=Stream(int.from_bytes(os.urandom(8))))  # noqa: B039
 _advancing = threading.RLock()
 
 
@@ -35,25 +67,33 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 def seed(n: int) -> None:
-    """Restarts the random stream. Without a call to this, each process starts from the system's entropy."""
+    """Restarts the random stream. Without a call to this, each process starts from the system's entropy.
+
+    In an example of `tb.map`, it restarts only that example's stream.
+    """
     set_state(_mix(operator.index(n) & _MASK))
 
 
 def get_state() -> int:
     """The stream's position, for `set_state` to return to."""
-    return _state
+    return stream.get().state
 
 
 def set_state(state: int) -> None:
-    global _state
-    _state = operator.index(state) & _MASK
+    stream.get().state = operator.index(state) & _MASK
 
 
 def next_key() -> Value:
-    global _state
-    if trace := current_trace():
-        trace.draws.append(new_value(NUMBER_KINDS[int]))
-        return trace.draws[-1]
-    with _advancing:
-        _state = state = _state + _GOLDEN & _MASK
-    return new_value(NUMBER_KINDS[int], _mix(state) - (1 << 63))
+    return stream.get().next_key()
+
+
+def redraw(draws: Sequence[Value], routes: dict[Value, Route]) -> list[Value]:
+    """For the placeholders that a trace drew, the keys that its function would draw if it ran now."""
+    own = stream.get()
+    keys: dict[Value, Value] = {}
+    examples: dict[Route, Stream] = {}
+    for draw in draws:
+        if (route := routes.get(draw)) and route not in examples:
+            examples[route] = Stream.of_example(keys[route[0]], route[1])
+        keys[draw] = (examples[route] if route else own).next_key()
+    return list(keys.values())

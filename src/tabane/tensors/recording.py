@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from tabane import ir
@@ -15,17 +12,21 @@ from tabane.ir.errors import ShapeError
 from tabane.ir.types import Type
 from tabane.runtime.buffers import Buffer
 from tabane.runtime.cache import Cache
+from tabane.runtime.counters import counters
+from tabane.tensors import anomaly
 from tabane.tensors.core import Tensor
 from tabane.tensors.flush import BACKLOG_CALLS, backlog, evaluate, sweep
 from tabane.tensors.graph import Value, add_call, new_value
 from tabane.tensors.kinds import Kind, kind_of
+from tabane.tensors.labels import name_operator
 from tabane.tensors.modes import Modes, current_modes
 from tabane.tensors.numbers import pinned
 from tabane.tensors.operands import as_value
 from tabane.tensors.operations import Operation, common_device, operation
+from tabane.tensors.origins import user_line
 from tabane.transforms.vmap import vmap
 
-_PACKAGE = str(Path(__file__).parents[1])
+_profiles = counters.timers
 _operations: Cache[tuple[Any, ...], Operation] = Cache(4096)
 _new = object.__new__
 
@@ -34,13 +35,6 @@ class NumberNode(Node):
     """The input for a Python number, which takes its dtype from the other operands."""
 
     __slots__ = ()
-
-
-def _user_line() -> str:
-    frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def record(operation: Operation, operands: list[Value], modes: Modes) -> list[Value]:
@@ -53,12 +47,15 @@ def record(operation: Operation, operands: list[Value], modes: Modes) -> list[Va
         else:
             check(data.view(value.kind.type) if type(data) is Buffer else data)
     call, outputs = add_call(operation, operands)
-    if unchecked:
-        call.origin = _user_line()
+    if unchecked or _profiles:
+        call.origin = user_line()
     if not modes.tracing:
         backlog.append(weakref.ref(call))
         if modes.eager:
-            evaluate(outputs)
+            if modes.anomaly:
+                anomaly.check(call, outputs)
+            else:
+                evaluate(outputs)
         elif len(backlog) >= BACKLOG_CALLS:
             sweep(BACKLOG_CALLS)
     return outputs
@@ -89,7 +86,9 @@ def _trace(rule: Callable[..., Any], kinds: tuple[Kind, ...], statics: tuple[Any
     results = tuple(kind_of(*x.type, device, batch) for x in program.outputs)
     if batch is not None:
         program = vmap(program, batch, tuple(kind.batch is not None for kind in kinds))
-    return operation(program, kinds, results, modes.grad)
+    traced = operation(program, kinds, results, modes.grad)
+    name_operator(traced, name)
+    return traced
 
 
 def apply_many(rule: Callable[..., Any], operands: Sequence[Any], *statics: Any) -> list[Value]:

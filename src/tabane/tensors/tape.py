@@ -10,6 +10,7 @@ from typing import Any
 from tabane import ir
 from tabane.ir import Node, Program
 from tabane.runtime.cache import Cache
+from tabane.tensors.anomaly import call_by_call
 from tabane.tensors.flush import REGION_CALLS
 from tabane.tensors.graph import Call, Structure, Value, Wiring, by_serial, live_outputs, picker, structure_of
 from tabane.tensors.kinds import Kind
@@ -87,6 +88,7 @@ def _last_region(calls: Sequence[Call], stop: int) -> int:
     return start
 
 
+@call_by_call
 def propagate(calls: Sequence[Call], cotangents: dict[Value, Value], masks: Sequence[int] | None, grad: bool) -> None:
     """Moves `cotangents` from the outputs of `calls` to the values at which they start.
 

@@ -14,6 +14,8 @@ from tabane.tensors.graph import Call, Value, by_serial, serials
 from tabane.tensors.modes import changed
 from tabane.tensors.numbers import NumberLog
 
+Route = tuple[Value, int]  # an example of `tb.map`: the key that the map drew, and the example's position
+
 
 class Trace:
     """What a function under `tb.compile` did beyond its result, which must be done anew for every call."""
@@ -21,6 +23,7 @@ class Trace:
     def __init__(self) -> None:
         self.numbers = NumberLog()
         self.draws: list[Value] = []  # the keys of its random draws
+        self.routes: dict[Value, Route] = {}  # for those of them that an example of `tb.map` drew
         self.outer = current_trace()
         # By Variable: its value when first used, its value as the function sees it now, and what was last assigned.
         self.before: dict[Any, Value] = {}

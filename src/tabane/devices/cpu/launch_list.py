@@ -166,7 +166,7 @@ class LaunchList:
         if counters.timers:
             entries = self._list[len(Header._fields) :][: len(self.launches) * len(Entry._fields)]
             for launch, words in zip(self.launches, entries.reshape(-1, len(Entry._fields)).tolist()):
-                counters.time(launch.name, Entry(*words).nanoseconds * 1e-9)
+                counters.time(launch.name, Entry(*words).nanoseconds * 1e-9, Entry(*words).began * 1e-9)
 
     def _run_native(self, first: int, last: int, offer: int) -> None:
         if failed := self._machine.pool.start(self.address, first, last, offer):

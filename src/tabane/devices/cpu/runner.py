@@ -67,6 +67,7 @@ class Entry(NamedTuple):
     tasks: Any
     work: Any
     nanoseconds: Any  # how long it took, in the last timed run
+    began: Any = 0  # and when, in nanoseconds
 
 
 class Term(NamedTuple):
@@ -160,7 +161,7 @@ def _generate_leading() -> None:
             entry = entries + i * len(Entry._fields)
             launch, duration = read(Entry, entry)[0], entry + Entry._fields.index("nanoseconds")
             with when(timed):
-                duration[0] = _clock(state)
+                entry[Entry._fields.index("began")] = _clock(state)
             shared = (launch.work >= WORTH_SHARING) & (launch.tasks > 1) & (state[THREADS] > 1)
             with when(shared):
                 run("share_out", words, entry, me)
@@ -169,7 +170,7 @@ def _generate_leading() -> None:
                 with when(run(launch.function, Pointer.at(launch.words, int64), 0, launch.tasks, scratch).differs(0)):
                     leave(i + 1)
             with when(timed):
-                duration[0] = _clock(state) - duration[0]
+                duration[0] = _clock(state) - entry[Entry._fields.index("began")]
 
     @function
     def bind(words: Pointer) -> None:
