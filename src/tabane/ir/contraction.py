@@ -10,6 +10,7 @@ import numpy as np
 from tabane.ir.errors import ShapeError
 from tabane.ir.movement import all_batched, broadcast, broadcast_shapes, moveaxis, transpose
 from tabane.ir.node import Node, Primitive
+from tabane.ir.reduction import reduce_sum
 from tabane.ir.types import FLOATS, Type, int32, widened
 
 
@@ -33,6 +34,8 @@ def _batch(size: int, batched: Sequence[bool], a: Node, b: Node) -> Node:
         return moveaxis(product.reshape(*lead, size, rows, b.shape[-1]), len(lead), 0)
     if not batched[0]:
         return _batch(size, (True, False), b.mT, a.mT).mT
+    if a.shape[-2] == b.shape[-1] == 1:  # a dot product for each example
+        return reduce_sum(a * b.mT, axes=(a.ndim - 1,))
     return matmul(*all_batched(size, batched, (a, b)))
 
 

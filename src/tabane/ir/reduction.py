@@ -95,7 +95,7 @@ reduce_min = _reduction("min", np.minimum, minimum, _highest, _extremum_gradient
 
 def first_position(x: Node, best: Node, axis: int) -> Node:
     """The first index along `axis` at which `x` is `best` or NaN. The axis stays, with size 1."""
-    return reduce_min(where(equal(x, best) | is_nan(x), positions(x.shape, axis), x.shape[axis]), axes=(axis,))
+    return reduce_min(where(equal(x, best) | is_nan(x), positions(x.shape, axis), np.iinfo(int64).max), axes=(axis,))
 
 
 def _flipped(x: Node, axis: int) -> Node:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 from tabane import ir
@@ -11,7 +10,7 @@ from tabane.ir.errors import GradientError, ShapeError, TraceError
 from tabane.ir.types import HALVES, widened
 from tabane.tensors.core import Tensor
 from tabane.tensors.flush import evaluate
-from tabane.tensors.graph import Value, lock
+from tabane.tensors.graph import Value, lock, set_all
 from tabane.tensors.kinds import Kind, kind_of
 from tabane.tensors.modes import current_modes
 from tabane.tensors.operands import as_value
@@ -80,7 +79,7 @@ def backward(loss: Tensor, gradient: Any, retain_graph: bool, create_graph: bool
                 if (earlier := totals.get(leaf, leaf._grad)) is not None or found.kind.dtype in HALVES:
                     found = _accumulated(earlier, found, create_graph)
                 totals[leaf] = wrap(found)
-        any(map(setattr, totals, itertools.repeat("_grad"), totals.values()))  # a loop that Ctrl-C cannot split
+        set_all(totals, "_grad", totals.values())
         if not (retain_graph or create_graph):
             release(calls)
 

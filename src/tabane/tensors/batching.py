@@ -88,7 +88,11 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         program = _with_axes(body, operand_kinds, tuple(axes), tuple(targets))
         modes = current_modes()
         return refill(
-            result, map(wrap, record(operation(program, operand_kinds, tuple(kinds), modes.grad), operands, modes))
+            result,
+            map(
+                wrap,
+                record(operation(program, operand_kinds, tuple(kinds), modes.grad, modes.autobatch), operands, modes),
+            ),
         )
 
     return mapped

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 import sys
 import weakref
@@ -14,6 +15,7 @@ from tabane.ir.errors import TraceError
 from tabane.runtime.buffers import pool
 from tabane.runtime.cache import Cache
 from tabane.runtime.queue import queue
+from tabane.tensors.autobatch.batch import FEWEST_CALLS, Batch, may_batch
 from tabane.tensors.graph import Call, Structure, Value, by_serial, live_outputs, lock, structure_of
 from tabane.tensors.regions import UNREFERENCED, Plan, Region
 
@@ -24,9 +26,12 @@ _BACKLOG_BYTES = 64 << 20
 
 _regions: Cache[Structure, Region] = Cache(512)
 _data = operator.attrgetter("data")
+_kept = operator.attrgetter("kept")
+_NONES = itertools.repeat(None)
 
 backlog: list[weakref.ref[Call]] = []  # every call recorded since the last sweep, and those that it left pending
-_swept_at = 0
+_swept_at = _flushed_at = 0
+_last_batch: list[tuple[Batch, object]] = []
 
 
 def _pending_calls(values: Iterable[Value]) -> list[Call]:
@@ -45,15 +50,46 @@ def _pending_calls(values: Iterable[Value]) -> list[Call]:
     return sorted(found, key=by_serial, reverse=True)
 
 
-def _run_region(calls: list[Call]) -> int:
+def _pending_outputs(calls: list[Call]) -> list[Value | None]:
+    outputs = live_outputs(calls)
+    if any(map(operator.is_not, map(_kept, calls), _NONES)):  # some run again, for an output that was not stored
+        return [None if value is None or value.data is not None else value for value in outputs]
+    return outputs
+
+
+def _ran_as_batch(calls: list[Call], structure: Structure, everything: list[Value | None]) -> bool:
+    batch = Batch.worth_making(calls, structure, everything)
+    if batch is None:
+        return False
+    try:
+        batch.forward(everything, evaluate)
+    except IndexError:  # without batching, only the reads that need that index fail, and with its line
+        return False
+    _last_batch.clear()
+    if batch.taped[-1] and (result := calls[-1].outputs[0]()):
+        _last_batch.append((batch, weakref.ref(result, _forget_batch)))
+    return True
+
+
+def _forget_batch(reference: object) -> None:
+    _last_batch[:] = [entry for entry in _last_batch if entry[1] is not reference]
+
+
+def take_last_batch() -> Batch | None:
+    """The batch that last computed a taped result which is still held. It has what a backward pass from there needs."""
+    entries, _last_batch[:] = _last_batch[:], []
+    return entries[0][0] if entries else None
+
+
+def _run_region(calls: list[Call], try_batch: bool = False) -> int:
     """Runs as many of `calls` as make one region, and returns that number."""
-    everything = live_outputs(calls)
-    for call in calls:
-        if call.kept is not None:  # it runs again, for an output that was not stored the first time
-            everything = [None if value is None or value.data is not None else value for value in everything]
-            break
+    everything = _pending_outputs(calls)
     structure = structure_of(calls, everything)
-    region = _regions.get(structure) or _regions.put(structure, Region(structure))
+    if (region := _regions.get(structure)) is None or region.is_a_part:
+        if try_batch and may_batch(calls) and _ran_as_batch(calls, structure, everything):
+            return len(calls)
+        region = region or _regions.put(structure, Region(structure))
+        region.is_a_part = not try_batch
     values = region.pick(everything)
     del everything
     if region.length < len(calls):
@@ -71,21 +107,55 @@ def _run_region(calls: list[Call]) -> int:
         split = region.buffer_count
         plan.execute(data[:split], data[split:], functools.partial(plan.commit, calls, values))
     except IndexError as error:
-        origins = dict.fromkeys(call.origin for call in calls if hasattr(call, "origin"))
+        indexing = [call for call in calls if call.operation.computes_indices or call.operation.checks]
+        origins = dict.fromkeys(call.origin for call in indexing if hasattr(call, "origin"))
         raise IndexError(f"{error} The index was computed, and used at {' or '.join(origins)}.") from None
     return len(calls)
 
 
+def _ran_all_as_batch(calls: list[Call]) -> bool:
+    everything = _pending_outputs(calls)
+    return may_batch(calls) and _ran_as_batch(calls, structure_of(calls, everything), everything)
+
+
 def _run(calls: list[Call]) -> None:
+    is_whole = len(calls) <= REGION_CALLS
+    if not is_whole and _ran_all_as_batch(calls[::-1]):
+        return
     # Calls leave the list as they run, since a call that is still referenced keeps its operands alive.
     while calls:
-        del calls[-_run_region(calls[: -REGION_CALLS - 1 : -1]) :]
+        del calls[-_run_region(calls[: -REGION_CALLS - 1 : -1], is_whole) :]
+        is_whole = False
+
+
+def _with_siblings(calls: list[Call]) -> list[Call]:
+    """`calls`, and first to last, with the work of other examples whose results are like the one being read.
+
+    So a list of losses that is read one by one is still computed together.
+    """
+    family, needed = calls[0].operation.traits.family, set(calls)
+    recent = filter(None, map(operator.call, backlog[_flushed_at:]))
+    alike = [x for x in recent if x.kept is None and x.operation.traits.family == family and x not in needed]
+    later = {calls[0]}
+    for call in reversed(_pending_calls(filter(None, live_outputs(alike)))):
+        if any(x.call in later for x in call.operands):
+            later.add(call)
+    siblings = filter(None, live_outputs(x for x in alike if x not in later))
+    return sorted(needed.union(_pending_calls(siblings)), key=by_serial)
 
 
 def evaluate(values: Iterable[Value]) -> None:
     """Computes `values`, and whatever else is held among the results of the calls that they need."""
+    global _flushed_at
     with lock:
-        _run(_pending_calls(values))
+        calls = _pending_calls(values)
+        if calls and len(backlog) - _flushed_at >= max(2 * len(calls), FEWEST_CALLS):
+            together = _with_siblings(calls)
+            if len(together) > len(calls) and _ran_all_as_batch(together):
+                calls.clear()
+            del together
+        _run(calls)
+        _flushed_at = len(backlog)
     if len(backlog) > _STALE_CALLS or pool.allocated - _swept_at > _BACKLOG_BYTES:
         sweep(_STALE_CALLS)
 
@@ -109,9 +179,9 @@ def _pinned_bytes(calls: list[Call]) -> int:
 
 def sweep(call_limit: int) -> None:
     """Forgets dead calls, and runs the live ones if they are too many or pin too much memory."""
-    global _swept_at
+    global _swept_at, _flushed_at
     with lock:
-        _swept_at, seen = pool.allocated, len(backlog)
+        _swept_at, _flushed_at, seen = pool.allocated, 0, len(backlog)
         calls = [call for reference in backlog[:seen] if (call := reference()) and call.kept is None]
         call = None
         if 2 * len(calls) <= call_limit and 2 * _pinned_bytes(calls) <= _BACKLOG_BYTES:

@@ -22,6 +22,7 @@ lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 serials = itertools.count()
+NOTHING_KEPT: dict[int, Any] = {}  # shared by many calls, and never written to
 _ref = weakref.ref
 
 
@@ -60,7 +61,7 @@ class Call:
     Attributes:
         outputs: weak references, one for each output of the Program.
         kept: None until the call has run; then the residuals that were saved for its gradient, by output.
-        origin: the user's line, set only if an index of this call could not be checked at once.
+        origin: the user's line, set if an index could not be checked at once, and under `profile` and `detect_anomaly`.
     """
 
     __slots__ = ("__weakref__", "kept", "operands", "operation", "origin", "outputs", "serial")
@@ -146,6 +147,11 @@ class Wiring:
             self.kinds.update(zip(self.operands[-1], each.operands))
             at += len(each.operands)
         self.inputs = [position for position in self.kinds if position >= self.output_count]
+
+
+def set_all(objects: Iterable[Any], name: str, values: Iterable[Any]) -> None:
+    """Sets an attribute of each object, in a loop of the interpreter's own, which Ctrl-C cannot split."""
+    any(map(setattr, objects, itertools.repeat(name), values))
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:

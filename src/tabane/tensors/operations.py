@@ -13,6 +13,7 @@ from tabane.ir import Node, Program, per_program
 from tabane.ir.errors import DeviceError
 from tabane.ir.types import INTEGERS, DType, int64
 from tabane.runtime.device import Device
+from tabane.tensors.autobatch.traits import Traits
 from tabane.tensors.kinds import Kind, kind_of
 from tabane.transforms.grad import dependence, with_residuals
 
@@ -56,10 +57,12 @@ class Operation:
         kinds: those of the outputs that the caller gets.
         wanted: the operands that gradients flow to, as a bit mask. Zero: the call is not on the tape.
         differentiable: for each of the program's outputs, whether its gradient flows to one of those.
+        batches: whether automatic batching was on.
         untaped: what a call becomes once the backward pass has released it.
     """
 
     __slots__ = (
+        "batches",
         "checks",
         "computes_indices",
         "device",
@@ -69,12 +72,19 @@ class Operation:
         "operands",
         "program",
         "residual_kinds",
+        "traits",
         "untaped",
         "wanted",
     )
 
     def __init__(
-        self, program: Program, operands: tuple[Kind, ...], kinds: tuple[Kind, ...], device: Device, wanted: int
+        self,
+        program: Program,
+        operands: tuple[Kind, ...],
+        kinds: tuple[Kind, ...],
+        device: Device,
+        wanted: int,
+        batches: bool,
     ) -> None:
         self.program, self.operands, self.kinds, self.device, self.wanted = program, operands, kinds, device, wanted
         self.differentiable = tuple(bool(mask & wanted) for mask in dependence(program))
@@ -84,11 +94,14 @@ class Operation:
         )
         self.heavy = any(node.primitive and node.primitive.heavy for node in program.nodes)
         self.checks, self.computes_indices = _host_checks(program, operands)
-        self.untaped = Operation(program, operands, kinds, device, 0) if wanted else self
+        self.batches, self.traits = batches, Traits(self)
+        self.untaped = Operation(program, operands, kinds, device, 0, batches) if wanted else self
 
 
 @per_program
-def operation(program: Program, operands: tuple[Kind, ...], kinds: tuple[Kind, ...], grad: bool) -> Operation:
+def operation(
+    program: Program, operands: tuple[Kind, ...], kinds: tuple[Kind, ...], grad: bool, batches: bool = True
+) -> Operation:
     """The interned Operation. Outputs become tracked where `grad` is on and they depend on a tracked operand."""
     tracked = sum(1 << i for i, kind in enumerate(operands) if kind.tracked) if grad else 0
     masks = [mask & tracked for mask in dependence(program)]
@@ -96,7 +109,7 @@ def operation(program: Program, operands: tuple[Kind, ...], kinds: tuple[Kind, .
     kinds = tuple(kind.but(tracked=True) if mask else kind for kind, mask in zip(kinds, masks, strict=True))
     device = kinds[0].device
     assert device is not None
-    return Operation(with_residuals(program, wanted) if wanted else program, operands, kinds, device, wanted)
+    return Operation(with_residuals(program, wanted) if wanted else program, operands, kinds, device, wanted, batches)
 
 
 def common_device(name: str, operands: Sequence[Kind]) -> Device | None:

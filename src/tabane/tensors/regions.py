@@ -32,6 +32,7 @@ class Region:
 
     def __init__(self, structure: Structure) -> None:
         self.wiring = wiring = Wiring(structure)
+        self.is_a_part = False  # it has been met only inside a larger flush, so batching it was never considered
         self.length = _leading_run(wiring)
         self.buffers = [at for at in wiring.inputs if wiring.kinds[at].device]
         self.numbers = [at for at in wiring.inputs if not wiring.kinds[at].device]

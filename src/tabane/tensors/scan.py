@@ -77,7 +77,7 @@ def scan(
     )
     program = _whole_loop(body, given, results, len(carries), len(slices), steps, bool(reverse))
     modes = current_modes()
-    found = list(map(wrap, record(operation(program, given, results, modes.grad), operands, modes)))
+    found = list(map(wrap, record(operation(program, given, results, modes.grad, modes.autobatch), operands, modes)))
     return refill(init, found[: len(carries)]), refill(result[1], found[len(carries) :])
 
 

@@ -45,7 +45,7 @@ def save(path: str | os.PathLike[str], arrays: Any) -> None:
     # safetensors copies the bytes as they lie in memory, whatever the strides.
     dense = {name: np.asarray(x, order="C") for name, x in found.items()}
     try:
-        with _replacing(Path(path)) as draft:
+        with replacing(Path(path)) as draft:
             save_file(dense, draft, {_METADATA_KEY: header})
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
@@ -139,7 +139,7 @@ def _decode(item: Any, tensors: dict[str, Tensor]) -> Any:
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
     """Gives a draft to write, which takes the place of `path`, durably, if the block succeeds."""
 
     import tempfile

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,8 +11,21 @@ from typing import Any
 from tabane import ir
 from tabane.ir import Node, Program
 from tabane.runtime.cache import Cache
+from tabane.tensors.anomaly import call_by_call
+from tabane.tensors.autobatch.gradient import propagated_in_a_batch
 from tabane.tensors.flush import REGION_CALLS
-from tabane.tensors.graph import Call, Structure, Value, Wiring, by_serial, live_outputs, picker, structure_of
+from tabane.tensors.graph import (
+    NOTHING_KEPT,
+    Call,
+    Structure,
+    Value,
+    Wiring,
+    by_serial,
+    live_outputs,
+    picker,
+    set_all,
+    structure_of,
+)
 from tabane.tensors.kinds import Kind
 from tabane.tensors.modes import current_modes
 from tabane.tensors.operations import operation
@@ -76,6 +90,8 @@ class _Gradient:
 
 
 _gradients: Cache[tuple[Any, ...], _Gradient] = Cache(256)
+_untaped = operator.attrgetter("operation.untaped")
+_data = operator.attrgetter("data")
 _device = operator.attrgetter("operation.device")
 
 
@@ -87,11 +103,14 @@ def _last_region(calls: Sequence[Call], stop: int) -> int:
     return start
 
 
+@call_by_call
 def propagate(calls: Sequence[Call], cotangents: dict[Value, Value], masks: Sequence[int] | None, grad: bool) -> None:
     """Moves `cotangents` from the outputs of `calls` to the values at which they start.
 
     `masks` narrows each call's wanted operands. With `grad`, the recorded gradient is itself on the tape.
     """
+    if not (grad or current_modes().tracing or current_modes().eager) and propagated_in_a_batch(calls, cotangents):
+        return
     stop = len(calls)
     while stop:
         start = _last_region(calls, stop)
@@ -109,12 +128,9 @@ def propagate(calls: Sequence[Call], cotangents: dict[Value, Value], masks: Sequ
         stop = start
 
 
-def release(calls: Iterable[Call]) -> None:
+def release(calls: Sequence[Call]) -> None:
     """Takes calls off the tape, so that what they saved can be freed or overwritten."""
-    for call in calls:
-        call.operation = call.operation.untaped
-        if call.kept is not None:
-            call.kept = {}
-            for reference in call.outputs:
-                if (value := reference()) is not None and value.data is not None:
-                    value.call = None
+    set_all(calls, "operation", map(_untaped, calls))
+    if ran := [call for call in calls if call.kept is not None]:
+        set_all(ran, "kept", itertools.repeat(NOTHING_KEPT))
+        set_all(list(filter(_data, filter(None, live_outputs(ran)))), "call", itertools.repeat(None))

@@ -119,7 +119,10 @@ class Packer:
             return self._row_wise(node, segments, axis, axes)
         index = segments.table("positions")
         if node.primitive is ir.slice and slab[axis] == 1 and node.params["axis"] == axis:
-            node, index = node.operands[0], index * node.params["step"] + segments.per_row(self.number(node.params["start"]))
+            node, index = (
+                node.operands[0],
+                index * node.params["step"] + segments.per_row(self.number(node.params["start"])),
+            )
             length = node.shape[axis]
         split = ir.replaced(node.shape, axis, length, slab[axis])
         if node in self.shared:
@@ -161,7 +164,9 @@ class Packer:
         segments = next(filter(None, varying)).segments
         for axis in range(0 if node.results else node.ndim):
             axes = None if node.shape[axis] % segments.own_length else _operand_axes(node, axis, segments.own_length)
-            if axes and all(not rows or (rows.segments, rows.axis) == (segments, at) for rows, at in zip(varying, axes)):
+            if axes and all(
+                not rows or (rows.segments, rows.axis) == (segments, at) for rows, at in zip(varying, axes)
+            ):
                 self.ragged[node] = Rows(self._row_wise(node, segments, axis, axes), segments, axis)
                 return
         for target, value in zip(node.results or [node], ragged.across_rows(self, node)):

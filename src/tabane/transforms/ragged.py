@@ -96,7 +96,9 @@ def _concat(packer: Packer, node: Node) -> Results:
     joined = ir.full((segments.total, *ir.replaced(node.shape, axis)), 0, node.dtype)
     for part, start in zip(node.operands, ir.concat_offsets(node.operands, axis)):
         rows = _as_rows(packer, part, axis)
-        index = rows.segments.per_row(segments.table("offsets") + packer.number(start)) + rows.segments.table("positions")
+        index = rows.segments.per_row(segments.table("offsets") + packer.number(start)) + rows.segments.table(
+            "positions"
+        )
         joined = ir.scattered(joined, rows.plain, [index], "add")
     return [Rows.from_plain(joined, segments, axis)]
 
@@ -136,7 +138,9 @@ class _Indexing:
                 self._packer.add(raw)
             index = self.packed(raw).astype(check.dtype)
             size = self._beside(target.segments.table("lengths"), index)
-            index = ir.where(index < 0, index + size, index) if check.params["wrap"] and raw.dtype.kind == "i" else index
+            index = (
+                ir.where(index < 0, index + size, index) if check.params["wrap"] and raw.dtype.kind == "i" else index
+            )
             is_bad = ((index < 0) | (index >= size)).astype(check.dtype)
             index = index + ir.check_index(is_bad, size=1, wrap=False, ignore=None)
         others = [self.packed(x) for axis, x in enumerate(self._indices) if axis != target.axis]
@@ -155,7 +159,7 @@ def _gather(packer: Packer, node: Node) -> Results:
 def _scatter(packer: Packer, node: Node) -> Results:
     x, updates, *indices = node.operands
     indexing = _Indexing(packer, indices, updates)
-    if x not in packer.ragged and x.shape[0] not in packer.segments:
+    if x not in packer.ragged and x.primitive is not ir.constant and x.shape[0] not in packer.segments:
         return [ir.scatter(packer.per_example(x), indexing.packed(updates), *indexing.into_examples(), **node.params)]
     target = packer.ragged.get(x) or _as_rows(packer, x, 0)
     updated = ir.scatter(target.plain, indexing.packed(updates), *indexing.into_rows(target), **node.params)
@@ -184,7 +188,10 @@ def _scan(packer: Packer, node: Node) -> Results:
     if ir.literal(counts) != 1:
         raise Unpackable("its scan is batched already")
     xs = [_as_rows(packer, x, 0) for x in operands[carries:][:sequences]]
-    segments, own = xs[0].segments, [i for i in range(carries + sequences, len(operands)) if operands[i] not in packer.shared]
+    segments, own = (
+        xs[0].segments,
+        [i for i in range(carries + sequences, len(operands)) if operands[i] not in packer.shared],
+    )
     init = [packer.per_example(x).reshape(packer.examples, *x.shape[1:]) for x in operands[:carries]]
     init += [packer.per_example(operands[i]) for i in own]
     found = scan(
@@ -195,7 +202,10 @@ def _scan(packer: Packer, node: Node) -> Results:
         **node.params | {"body": carrying(node.params["body"], carries, tuple(own)), "carries": len(init)},
     ).results
     finals = [ir.gather(x, segments.table("ranks")).reshape(packer.examples, 1, *x.shape[1:]) for x in found[:carries]]
-    return [*finals, *(Rows.from_plain(ir.gather(y, segments.table("from_steps")), segments, 0) for y in found[len(init) :])]
+    return [
+        *finals,
+        *(Rows.from_plain(ir.gather(y, segments.table("from_steps")), segments, 0) for y in found[len(init) :]),
+    ]
 
 
 _RULES: dict[ir.Primitive | None, Callable[[Packer, Node], Results]] = {

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tabane.ir.lengths import is_fixed
 from tabane import ir
 from tabane.ir import Node, Primitive, Program, per_program
 from tabane.ir.interpreter import interpret
@@ -78,9 +79,10 @@ def _batch(
         carrying(body, carries, tuple(own)),
         [x for i, x in enumerate(operands) if i >= per_row and i not in own],
     )
+    factor = size if is_fixed(size) else ir.reduce_sum(ir.full((size,), 1, counts.dtype), axes=(0,))
     given = [*rows[:carries], *(x.reshape(examples * size, *x.shape[2:]) for x in riders), *rows[carries:], *shared]
     found = scan(
-        counts * size, *given, body=body, carries=carries + len(own), sequences=sequences, reverse=reverse
+        counts * factor, *given, body=body, carries=carries + len(own), sequences=sequences, reverse=reverse
     ).results
     return [
         ir.moveaxis(x.reshape(x.shape[0] // size, size, *x.shape[1:]), 1, 0)

@@ -168,7 +168,7 @@ class LaunchList:
         words: list[Word] = [*Header(self._machine.pool.address, 0, len(self.launches), 0, 0, scratch, scratch_stride)]
         at = self.address + 8 * fixed_part
         for launch in self.launches:
-            words += [launch.code, at, *launch.tasks, launch.work, 0]
+            words += [launch.code, at, *launch.tasks, launch.work, 0, 0]
             at += 8 * len(launch.words)
         words += [word for launch in self.launches for word in launch.words]
 
@@ -216,7 +216,7 @@ class LaunchList:
         if counters.timers:
             entries = self._list[len(Header._fields) :][: len(self.launches) * len(Entry._fields)]
             for launch, words in zip(self.launches, entries.reshape(-1, len(Entry._fields)).tolist()):
-                counters.time(launch.name, Entry(*words).nanoseconds * 1e-9)
+                counters.time(launch.name, Entry(*words).nanoseconds * 1e-9, Entry(*words).began * 1e-9)
 
     def _run_native(self, first: int, last: int, offer: int) -> None:
         if failed := self._machine.pool.start(self.address, first, last, offer):

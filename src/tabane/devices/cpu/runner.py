@@ -72,6 +72,7 @@ class Entry(NamedTuple):
     column_block: Any
     work: Any
     nanoseconds: Any  # how long it took, in the last timed run
+    began: Any = 0  # and when, in nanoseconds
 
 
 class Term(NamedTuple):
@@ -170,7 +171,7 @@ def _generate_leading() -> None:
             entry = entries + i * len(Entry._fields)
             launch, duration = read(Entry, entry)[0], entry + Entry._fields.index("nanoseconds")
             with when(timed):
-                duration[0] = _clock(state)
+                entry[Entry._fields.index("began")] = _clock(state)
             tasks = _tasks(launch)
             shared = (launch.work >= WORTH_SHARING) & (tasks > 1) & (state[THREADS] > 1)
             with when(shared):
@@ -180,7 +181,7 @@ def _generate_leading() -> None:
                 with when(run(launch.function, Pointer.at(launch.words, int64), 0, tasks, scratch).differs(0)):
                     leave(i + 1)
             with when(timed):
-                duration[0] = _clock(state) - duration[0]
+                duration[0] = _clock(state) - entry[Entry._fields.index("began")]
 
     @function
     def bind(words: Pointer) -> None:

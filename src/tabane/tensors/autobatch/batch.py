@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import operator
 import sys
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,11 @@ from tabane.tensors.autobatch.grouping import Grouping
 from tabane.tensors.autobatch.memory import Blocks, Memory, roomy_buffer
 from tabane.tensors.autobatch.runs import ProgramRun
 from tabane.tensors.autobatch.schedule import Schedule
-from tabane.tensors.graph import Call, Structure, Value, new_value
+from tabane.tensors.graph import NOTHING_KEPT, Call, Structure, Value, by_serial, new_value, set_all
 from tabane.tensors.regions import UNREFERENCED
 
 FEWEST_CALLS = 8
-_NOTHING_KEPT: dict[int, Any] = {}
+_operation = operator.attrgetter("operation")
 _family = operator.attrgetter("traits.family")
 _device = operator.attrgetter("device")
 _batches = operator.attrgetter("batches")
@@ -32,41 +33,42 @@ _wanted = operator.attrgetter("wanted")
 _data = operator.attrgetter("data")
 
 
-def set_all(objects: Sequence[Any], name: str, values: Any) -> None:
-    any(map(setattr, objects, itertools.repeat(name), values))
+def may_batch(calls: Sequence[Call]) -> bool:
+    """A quick test that most graphs of a fixed shape fail."""
+    if len(calls) < FEWEST_CALLS:
+        return False
+    operations = set(map(_operation, calls))
+    if 2 * len(set(map(_family, operations))) > len(calls):
+        return False
+    return all(map(_batches, operations)) and len(set(map(id, map(_device, operations)))) == 1
 
 
 class Batch:
     """It holds no computed Value, so that keeping it for a backward pass keeps no result alive.
 
     Attributes:
-        active: which calls a backward pass goes through.
+        taped: which of the calls are on the tape.
     """
 
-    def __init__(self, calls: Sequence[Call], arrays: CallArrays, schedule: Schedule, active: Array) -> None:
-        self.calls, self.active, self._arrays, self._schedule = calls, active, arrays, schedule
+    def __init__(self, calls: Sequence[Call], arrays: CallArrays, schedule: Schedule, taped: Array) -> None:
+        self.calls, self.taped, self._arrays, self._schedule = calls, taped, arrays, schedule
         self._grouping = Grouping(arrays, schedule)
         self._device = arrays.operations[0].device
 
     @staticmethod
     def worth_making(
-        calls: Sequence[Call], structure: Structure, values: list[Any], active: Collection[Call] | None = None, roots: Sequence[int] = ()
+        calls: Sequence[Call], structure: Structure, values: list[Any], roots: Sequence[int] = ()
     ) -> Batch | None:
         """A batch, if it at least halves the number of calls. Otherwise one fused Program serves them better."""
-        operations = set(structure[0])
-        if not all(map(_batches, operations)) or len(set(map(id, map(_device, operations)))) > 1:
-            return None
-        if 2 * len(set(map(_family, operations))) > len(calls):
-            return None
         arrays = CallArrays(structure)
-        if active is None:
-            flags = (integers(map(bool, map(_wanted, arrays.operations))) > 0)[arrays.operation_of]
-        else:
-            flags = np.fromiter(map(active.__contains__, calls), bool, len(calls))
-        schedule = Schedule(arrays, values, flags, np.array(roots, int))
-        return Batch(calls, arrays, schedule, flags) if 2 * len(schedule.groups) <= len(calls) else None
+        taped = (integers(map(bool, map(_wanted, arrays.operations))) > 0)[arrays.operation_of]
+        schedule = Schedule(arrays, values, taped, np.array(roots, int))
+        return Batch(calls, arrays, schedule, taped) if 2 * len(schedule.groups) <= len(calls) else None
 
-    def forward(self, values: list[Any]) -> None:
+    def first_output_of(self, call: Call) -> int:
+        return int(self._arrays.first_output[bisect.bisect_left(self.calls, call.serial, key=by_serial)])
+
+    def forward(self, values: list[Any], evaluate: Callable[[list[Value]], None]) -> None:
         """Runs every call, and stores the results that are held. `values` must be the only list of them."""
         arrays, runs = self._arrays, self._grouping.runs
         outputs = slice(arrays.output_count)
@@ -74,8 +76,11 @@ class Batch:
         uses = np.bincount(arrays.sources, minlength=len(values))[outputs]
         held = np.flatnonzero(arrays.alive & (counts > UNREFERENCED + 2 * uses))  # each use is also in `values`
 
+        inputs = picked(values, arrays.buffers)
+        if not all(map(_data, inputs)):  # a backward pass brings only the taped calls
+            evaluate(inputs)
         self._memory = memory = Memory(arrays, values)
-        memory.keep.append(list(map(_data, picked(values, arrays.buffers))))
+        memory.keep.append(list(map(_data, inputs)))
         for run in runs:
             run.place_results(memory)
         self._results_size = memory.size
@@ -95,23 +100,25 @@ class Batch:
 
     def _store(self, values: list[Any], held: Array) -> None:
         arrays = self._arrays
-        held = held[np.fromiter(map(operator.is_, map(_data, picked(values, held)), itertools.repeat(None)), bool, len(held))]
+        held = held[
+            np.fromiter(map(operator.is_, map(_data, picked(values, held)), itertools.repeat(None)), bool, len(held))
+        ]
         buffers = list(map(Buffer, arrays.nbytes[held].tolist()))
         places = integers(map(operator.attrgetter("address"), buffers), len(held))
         Blocks(self._device, self._memory.addresses[held], places, arrays.nbytes[held]).move()
         # What is not stored stays pending: if it is on the tape, a backward pass may come to compute it again.
-        set_all(self.calls, "kept", itertools.repeat(_NOTHING_KEPT))
-        self.stored = picked(values, held)
-        set_all(self.stored, "data", buffers)
+        set_all(self.calls, "kept", itertools.repeat(NOTHING_KEPT))
+        set_all(picked(values, held), "data", buffers)
         set_all(picked(values, held[~arrays.flows[held]]), "call", itertools.repeat(None))
 
     def backward(self, seeds: Sequence[tuple[int, Value]]) -> list[tuple[Value, Value]]:
-        """From computed cotangents at some positions, those of the values at which the active calls start."""
+        """From computed cotangents at some positions, those of the values at which the taped calls start."""
         arrays, schedule, memory = self._arrays, self._schedule, self._memory
         inner = np.zeros(len(arrays.nbytes), bool)
-        inner[: arrays.output_count] = self.active[arrays.makers] & arrays.flows[: arrays.output_count]
-        entries = np.flatnonzero(arrays.flows[arrays.output_count :] & self.active[arrays.consumers] & ~inner[arrays.sources])
-        # Repeats of a call on weights alone share one result, but each start has a cotangent of its own.
+        inner[: arrays.output_count] = self.taped[arrays.makers] & arrays.flows[: arrays.output_count]
+        entries = np.flatnonzero(
+            arrays.flows[arrays.output_count :] & self.taped[arrays.consumers] & ~inner[arrays.sources]
+        )
         firsts = np.full(len(inner), -1)
         firsts[schedule.sources[entries]] = entries
         starts = np.flatnonzero(firsts >= 0)
@@ -132,7 +139,7 @@ class Batch:
             schedule.seeded[at] = True
             Blocks(self._device, [seed.data.address], memory.cotangents[at], arrays.nbytes[at], seed.kind.dtype).move()
         for run, group in reversed(self._grouping.steps):
-            if self.active[run.calls[0]]:
+            if self.taped[run.calls[0]]:
                 run.backward(group)
 
         found = []
@@ -145,27 +152,31 @@ class Batch:
 
     def _only_shared(self, starts: set[int]) -> set[int]:
         """Those that no run collects into rows, so that their first cotangent can simply be written."""
-        uses = np.bincount(self._schedule.sources[self.active[self._arrays.consumers]], minlength=len(self._arrays.nbytes))
+        uses = np.bincount(
+            self._schedule.sources[self.taped[self._arrays.consumers]], minlength=len(self._arrays.nbytes)
+        )
         shared: Counter[int] = Counter()
         for run in self._grouping.runs:
-            if isinstance(run, ProgramRun) and self.active[run.calls[0]]:
+            if isinstance(run, ProgramRun) and self.taped[run.calls[0]]:
                 for at in run.shared:
                     shared[at] += len(run.calls)
         return {at for at in starts if shared[at] == uses[at]}
 
     def _report(self) -> None:
         def origins(calls: Array) -> Counter[str]:
-            return Counter(getattr(call, "origin", "a line before the profile began") for call in picked(self.calls, calls))
+            return Counter(
+                getattr(call, "origin", "a line before the profile began") for call in picked(self.calls, calls)
+            )
 
         for calls, reason in self._grouping.refusals:
             for origin, count in origins(calls).items():
                 counters.note_unbatched(origin, reason, count)
-        alone: dict[str, list[int]] = {}
+        alone: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
         for calls in self._schedule.groups:
-            if len(calls) == 1:
-                alone.setdefault(next(iter(origins(calls))), []).append(int(calls[0]))
-        for origin, indices in alone.items():
-            if len(indices) > 1:
-                differ = len(set(self._schedule.classes[indices].tolist())) > 1
+            if len(calls) == 1 and not (traits := self.calls[calls[0]].operation.traits).joins:
+                alone[next(iter(origins(calls))), traits.family].append(int(calls[0]))
+        for (origin, _), indices in alone.items():
+            if len(indices) > 2:
+                differ = len(set(self._schedule.classes[indices].tolist())) > 2
                 reason = "they use different weights, or are large" if differ else "each one waits for the one before"
                 counters.note_unbatched(origin, reason, len(indices))

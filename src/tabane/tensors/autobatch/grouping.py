@@ -19,12 +19,35 @@ from tabane.transforms.pack import EACH, SHARED, Packed, pack
 from tabane.transforms.scan import giving_only
 from tabane.transforms.segments import Tables
 
+_FEW = 4  # more ways for one group to fall apart are worth reporting
 _MANY_PARTS = 4  # a join of more is taken to have another length in the next batch
 
 
-def _varying_axis(shapes: Sequence[Shape]) -> int | None:
-    axes = [axis for axis, sizes in enumerate(zip(*set(shapes), strict=True)) if len(set(sizes)) > 1]
-    return None if len(axes) > 1 else axes[0] if axes else EACH
+def _varying_axes(shapes: Sequence[Sequence[Shape]]) -> list[int] | None:
+    """For each operand and result of several Operations, the axis along which they differ. None if there are two."""
+    axes = []
+    for column in zip(*shapes):
+        differing = [axis for axis, sizes in enumerate(zip(*set(column))) if len(set(sizes)) > 1]
+        if len(differing) > 1:
+            return None
+        axes.append(differing[0] if differing else EACH)
+    return axes
+
+
+def _clusters(operations: list[Operation]) -> Iterator[tuple[list[int], list[int]]]:
+    """Sets of Operations whose every operand and result differs along one axis at most, each with those axes."""
+    shapes = [[kind.type.shape for kind in each.operands + each.kinds] for each in operations]
+    if (axes := _varying_axes(shapes)) is not None:
+        yield list(range(len(operations))), axes
+        return
+    clusters: list[list[int]] = []
+    for i, own in enumerate(shapes):
+        fitting = (each for each in clusters if _varying_axes([own, *(shapes[j] for j in each)]) is not None)
+        if (cluster := next(fitting, None)) is None:
+            clusters.append(cluster := [])
+        cluster.append(i)
+    for cluster in clusters:
+        yield cluster, _varying_axes([shapes[i] for i in cluster]) or []
 
 
 class Grouping:
@@ -74,7 +97,9 @@ class Grouping:
             self._add_mixed(calls, numbers, shared)
 
     def _sources(self, calls: Array, operation: Operation) -> Array:
-        found: Array = self._schedule.sources[self._arrays.first_operand[calls, None] + np.arange(len(operation.operands))]
+        found: Array = self._schedule.sources[
+            self._arrays.first_operand[calls, None] + np.arange(len(operation.operands))
+        ]
         return found
 
     def _add_uniform(self, calls: Array, operation: Operation, shared: tuple[int, ...]) -> None:
@@ -109,39 +134,44 @@ class Grouping:
         distinct, members = np.unique(numbers, return_inverse=True)
         operations = [self._arrays.operations[number] for number in distinct.tolist()]
         alike: defaultdict[Any, dict[int, Packed]] = defaultdict(dict)
-        for i, (operation, packed) in enumerate(zip(operations, self._pack_each(operations, len(calls), shared))):
-            if isinstance(packed, str):
-                self.refusals.append((calls[members == i], f"their lengths differ, and {packed}"))
-                self._add_uniform(calls[members == i], operation, shared)
-            else:
-                alike[packed.program, packed.tables][i] = packed
+        clusters = list(_clusters(operations))
+        for cluster, axes in clusters:
+            roles = tuple(SHARED if at >= 0 else axis for at, axis in zip(shared, axes))
+            for i in cluster:
+                packed = _packed(operations[i], len(calls), roles, tuple(axes[len(shared) :])) if max(axes) >= 0 else ""
+                if isinstance(packed, Packed):
+                    alike[packed.program, packed.tables][i] = packed
+                    continue
+                self._add_uniform(calls[members == i], operations[i], shared)
+                if packed or len(clusters) > _FEW:
+                    reason = packed or "a value has two axes of varying length"
+                    self.refusals.append((calls[members == i], f"their lengths differ, and {reason}"))
         for packs in alike.values():
             chosen = np.full(len(operations), -1)
             chosen[list(packs)] = np.arange(len(packs))
             which = chosen[members]
             part, operation = calls[which >= 0], operations[next(iter(packs))]
-            if len(packs) < len(operations) - 2:
-                self.refusals.append((part, "they differ in more than a length, such as in a slice or a traced number"))
+            if len(packs) == 1 and len(alike) > _FEW:
+                self.refusals.append((part, "they differ in more than a length, such as in a number fixed by tracing"))
             self._add_packed(part, operation, shared, list(packs.values()), which[which >= 0])
 
-    def _pack_each(self, operations: list[Operation], rows: int, shared: tuple[int, ...]) -> Iterator[Packed | str]:
-        columns = zip(*([kind.type.shape for kind in each.operands + each.kinds] for each in operations))
-        axes = list(map(_varying_axis, columns))
-        roles = tuple(SHARED if at >= 0 else EACH if axis is None else axis for at, axis in zip(shared, axes))
-        output_roles = tuple(EACH if axis is None else axis for axis in axes[len(shared) :])
-        for operation in operations:
-            yield "a value has two axes of varying length" if None in axes else _packed(operation, rows, roles, output_roles)
-
-    def _add_packed(self, calls: Array, operation: Operation, shared: tuple[int, ...], packs: list[Packed], which: Array) -> None:
+    def _add_packed(
+        self, calls: Array, operation: Operation, shared: tuple[int, ...], packs: list[Packed], which: Array
+    ) -> None:
         """`which` gives each call's own Packed."""
         first, run = packs[0], ProgramRun(self._arrays, self._schedule, operation, calls)
         tables = []
         for lengths in zip(*(each.lengths for each in packs)):
             key = (own := np.array(lengths)[which]).tobytes()
             tables.append(self._tables.get(key) or self._tables.setdefault(key, Tables(own)))
-        run.shared, run.lengths = shared, [len(calls), *(size for each in tables for size in (each.total, each.longest))]
+        run.shared, run.lengths = (
+            shared,
+            [len(calls), *(size for each in tables for size in (each.total, each.longest))],
+        )
         run.tables = [
-            getattr(tables[i], name) if isinstance(name, str) else np.array([each.numbers[i] for each in packs], name)[which]
+            getattr(tables[i], name)
+            if isinstance(name, str)
+            else np.array([each.numbers[i] for each in packs], name)[which]
             for i, name in first.tables
         ]
         run.program = with_residuals(first.program, operation.wanted) if operation.wanted else first.program

@@ -32,7 +32,9 @@ def address_of(array: Array) -> int:
 class Blocks:
     """A table of blocks to copy or add, of which any range can be done."""
 
-    def __init__(self, device: Device, sources: Any, destinations: Any, nbytes: Any, adding: DType | None = None) -> None:
+    def __init__(
+        self, device: Device, sources: Any, destinations: Any, nbytes: Any, adding: DType | None = None
+    ) -> None:
         self._table = table = np.empty((*np.shape(sources), 3), int64)
         table[..., 0], table[..., 1], table[..., 2] = sources, destinations, nbytes
         self._address, self._move, self._adding = address_of(table), device.move_blocks, adding
@@ -57,7 +59,9 @@ class Memory:
         self.cotangents = self.addresses
         self.unwritten: set[int] = set()  # cotangents that have not been zeroed, since one write may be all they get
         self.keep: list[object] = []
-        self.addresses[arrays.buffers] = integers(map(_data_address, picked(values, arrays.buffers)), len(arrays.buffers))
+        self.addresses[arrays.buffers] = integers(
+            map(_data_address, picked(values, arrays.buffers)), len(arrays.buffers)
+        )
         codes = arrays.codes[arrays.externals]
         for code, dtype in NUMBER_DTYPES.items():
             if len(positions := arrays.externals[codes == code]):

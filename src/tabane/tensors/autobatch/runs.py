@@ -71,7 +71,9 @@ class JoinRun(Run):
     def backward(self, group: int) -> None:
         memory, nbytes = self._memory, self._nbytes * self.arrays.flows[self._entries + self.arrays.output_count]
         targets = memory.cotangents[self._sources]
-        Blocks(self.operation.device, self._places + memory.mirror, targets, nbytes, self.operation.kinds[0].dtype).move()
+        Blocks(
+            self.operation.device, self._places + memory.mirror, targets, nbytes, self.operation.kinds[0].dtype
+        ).move()
 
 
 class ProgramRun(Run):
@@ -110,7 +112,9 @@ class ProgramRun(Run):
         in_place = (shifts == shifts[0]).all(0) if len(self.groups) == 1 else np.zeros(len(self._collected), bool)
         for i, offset, shift, stays in zip(self._collected, self._staging, shifts[0].tolist(), in_place.tolist()):
             self.inputs[i] = memory.base + offset + shift * stays
-        self._collect = None if in_place.all() else Blocks(self.operation.device, sources, self._places, nbytes * ~in_place)
+        self._collect = (
+            None if in_place.all() else Blocks(self.operation.device, sources, self._places, nbytes * ~in_place)
+        )
         self.inputs += map(memory.hold, self.tables)
         self.outputs = [memory.base + offset for offset in self.results + self._residuals]
 
@@ -143,7 +147,9 @@ class ProgramRun(Run):
                 of_shared.append(Blocks(device, addresses[-1:], memory.cotangents[at], nbytes, kinds[i].dtype))
         for dtype, chosen in columns.items():
             targets = memory.cotangents[self._sources[:, chosen]]
-            of_rows.append(Blocks(device, self._places[:, chosen] + memory.mirror, targets, self._nbytes[:, chosen], dtype))
+            of_rows.append(
+                Blocks(device, self._places[:, chosen] + memory.mirror, targets, self._nbytes[:, chosen], dtype)
+            )
         return addresses, of_rows, of_shared
 
     def _gradient(self, wanted: int, seeded: tuple[bool, ...]) -> tuple[Program, tuple[int, ...]]:
@@ -199,7 +205,9 @@ class UniformRun(ProgramRun):
             self._prepared[prologue] = extras = [self._memory.temporary(x.type.nbytes) for x in prologue.outputs]
             shared = [address for address, is_shared in zip(self.inputs, self._is_shared) if is_shared]
             compiled(prologue, device, None).run(shared + extras, ())
-        return run, slots[:count] + [(address, 0) for address in self._prepared[prologue]] + slots[count:] if prologue else slots
+        return run, slots[:count] + [(address, 0) for address in self._prepared[prologue]] + slots[
+            count:
+        ] if prologue else slots
 
     def forward(self, group: int) -> None:
         if len(self.groups) == 1:
@@ -223,7 +231,9 @@ class UniformRun(ProgramRun):
             self._begin_backward(wanted)
         if self._hand_back:
             if (key := (True, size_class(stop - start))) not in self._steps:
-                self._steps[key] = self._step(self._gradient(wanted, self._seeded(), stop - start)[0], self._backward_slots)
+                self._steps[key] = self._step(
+                    self._gradient(wanted, self._seeded(), stop - start)[0], self._backward_slots
+                )
             run, slots = self._steps[key]
             run([address + start * step for address, step in slots], (stop - start,))
             for blocks in self._hand_back:

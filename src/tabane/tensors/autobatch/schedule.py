@@ -41,27 +41,30 @@ class Schedule:
         groups: the calls of each, in the order to run them.
     """
 
-    def __init__(self, arrays: CallArrays, values: Sequence[Any], active: Array, roots: Array) -> None:
-        """`active` marks the calls that a backward pass from the positions `roots` goes through."""
+    def __init__(self, arrays: CallArrays, values: Sequence[Any], taped: Array, roots: Array) -> None:
+        """`taped` marks the calls on the tape, and `roots` are the positions that a backward pass starts from."""
         self._arrays = arrays
         self.anchors = np.zeros(len(arrays.nbytes), bool)
         weights = np.fromiter(map(_is_weight, map(_owner, picked(values, arrays.buffers))), bool, len(arrays.buffers))
         self.anchors[arrays.buffers] = weights | (arrays.nbytes[arrays.buffers] >= _LARGE_OPERAND)
         self.same_as = np.arange(len(arrays.nbytes))
-        depths, kept = self._depths(values, arrays.buffers[weights], active)
+        depths, kept = self._depths(values, arrays.buffers[weights], taped)
         self.sources = self.same_as[arrays.sources]
         self.seeded = np.zeros(len(arrays.nbytes), bool)
-        self.seeded[self.sources[arrays.flows[arrays.output_count :] & active[arrays.consumers]]] = True
+        self.seeded[self.sources[arrays.flows[arrays.output_count :] & taped[arrays.consumers]]] = True
         self.seeded[self.same_as[roots]] = True
-        self.classes = self._classes(active)
+        self.classes = self._classes(taped)
         self.groups = self._merged(depths, np.flatnonzero(kept))
 
-    def _depths(self, values: Sequence[Any], weights: Array, active: Array) -> tuple[Array, Array]:
+    def _depths(self, values: Sequence[Any], weights: Array, taped: Array) -> tuple[Array, Array]:
         """Each call's depth, and whether it is not a repeat."""
         arrays, count = self._arrays, self._arrays.count
         maker = np.full(len(arrays.nbytes), count)
         maker[: arrays.output_count], maker[weights], maker[arrays.codes == FLOAT] = arrays.makers, count + 1, count + 2
-        depths, makers, bounds = [0] * count + [0, _ANCHOR, _NEUTRAL], maker[arrays.sources].tolist(), arrays.first_operand.tolist()
+        made_by = maker[arrays.sources]
+        on_weights = arrays.summed_by_call(made_by <= count, arrays.first_operand) == 0
+        made_by[self._pieces_of_weights(np.flatnonzero(on_weights & (np.diff(arrays.first_operand) > 0)))] = count
+        depths, makers, bounds = [0] * count + [0, _ANCHOR, _NEUTRAL], made_by.tolist(), arrays.first_operand.tolist()
         depth_of, constants = depths.__getitem__, []
         for i, start, stop in zip(range(count), bounds, bounds[1:]):
             deepest = max(map(depth_of, makers[start:stop])) if start < stop else 0
@@ -75,21 +78,38 @@ class Schedule:
         for i in constants:
             positions = self.same_as[arrays.sources[bounds[i] : bounds[i + 1]]].tolist()
             operands = (repr(values[at].data) if arrays.codes[at] == FLOAT else at for at in positions)
-            first = firsts.setdefault((arrays.operation_of[i], active[i], *operands), i)
+            operation = arrays.operations[arrays.operation_of[i]]
+            starts_a_gradient = not taped[i] and any(kind.tracked for kind in operation.kinds)
+            first = i if starts_a_gradient else firsts.setdefault((operation, *operands), i)
             outputs, theirs = (slice(*arrays.first_output[j : j + 2]) for j in (i, first))
             self.same_as[outputs], self.anchors[outputs] = self.same_as[theirs], True
             kept[i], found[i] = first == i, i - count  # before all the others, in their own order
         return found, kept
 
-    def _classes(self, active: Array) -> Array:
+    def _pieces_of_weights(self, calls: Array) -> list[int]:
+        """The first operands of those calls that take a weight to many shapes, as `positions[:length]` does.
+
+        Their results belong to the examples, so they are not anchors.
+        """
+        arrays, entries = self._arrays, self._arrays.first_operand[calls]
+        alike: defaultdict[tuple[int, int], dict[int, Any]] = defaultdict(dict)
+        for entry, source, number in zip(
+            entries.tolist(), arrays.sources[entries].tolist(), arrays.operation_of[calls].tolist()
+        ):
+            alike[source, arrays.traits[number].family][entry] = arrays.operations[number].kinds[0].shape
+        return [entry for shapes in alike.values() if len(set(shapes.values())) > 2 for entry in shapes]
+
+    def _classes(self, taped: Array) -> Array:
         arrays, outputs = self._arrays, slice(self._arrays.output_count)
         is_anchor = self.anchors[self.sources]
         slots = np.arange(len(self.sources)) - arrays.first_operand[arrays.consumers]
         anchored = arrays.summed_by_call(_scrambled(self.sources << 20 | slots) * is_anchor, arrays.first_operand)
         # An output that the gradient does not reach must not be given zeros, which would turn its NaNs into the others'.
-        seeded = self.seeded[outputs] * _scrambled(1 + np.arange(arrays.output_count) - arrays.first_output[arrays.makers])
-        classes = arrays.by_operation("family") + anchored * (1 - arrays.by_operation("joins")) + active
-        classes += arrays.summed_by_call(seeded, arrays.first_output) * active
+        seeded = self.seeded[outputs] * _scrambled(
+            1 + np.arange(arrays.output_count) - arrays.first_output[arrays.makers]
+        )
+        classes = arrays.by_operation("family") + anchored * (1 - arrays.by_operation("joins")) + taped
+        classes += arrays.summed_by_call(seeded, arrays.first_output) * taped
         traffic = arrays.summed_by_call(arrays.nbytes[self.sources] * ~is_anchor, arrays.first_operand)
         alone = traffic + arrays.summed_by_call(arrays.nbytes[outputs], arrays.first_output) > _LARGE_CALL
         alone[arrays.makers[self.anchors[outputs]]] = True
@@ -107,10 +127,8 @@ class Schedule:
         group_of[order] = np.cumsum(begins) - 1
         internal = np.flatnonzero((self.sources < arrays.output_count) & (group_of[arrays.consumers] >= 0))
         edges = group_of[arrays.makers[self.sources[internal]]] * count + group_of[arrays.consumers[internal]]
-        if count * count < 16 * len(edges):
-            edges = np.flatnonzero(np.bincount(edges))
-        else:
-            edges = np.unique(edges)
+        is_dense = count * count < 16 * len(edges)
+        edges = np.flatnonzero(np.bincount(edges)) if is_dense else np.unique(edges)
         before, after = (each.tolist() for each in np.divmod(edges, count))
 
         followers: list[list[int]] = [[] for _ in range(count)]
