@@ -33,7 +33,8 @@ def by_numpy_rule(name, case):
 
 
 def test_every_primitive_has_samples():
-    assert set(SAMPLES) == set(ir.PRIMITIVES) - {ir.result.name}
+    # A scan's parameter is a Program, so tests/tensors/test_scan.py checks it against a Python loop instead.
+    assert set(SAMPLES) == set(ir.PRIMITIVES) - {ir.result.name, "scan"}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings, strategies as st
 
 import tabane as tb
 from tabane import nn
@@ -81,7 +80,11 @@ def graph(p, ids):
     senders, receivers = np.arange(2 * count + 1) * 3 % count, np.arange(2 * count + 1) ** 2 % count
     messages = tb.tanh(x[senders] @ p["w"])
     weights = tb.segment_softmax(messages.sum(-1), receivers, count)
-    return x + tb.segment_sum(messages * weights[:, None], receivers, count) + tb.segment_mean(x, np.arange(count) % 2, 2)[0]
+    return (
+        x
+        + tb.segment_sum(messages * weights[:, None], receivers, count)
+        + tb.segment_mean(x, np.arange(count) % 2, 2)[0]
+    )
 
 
 def indexing(p, ids):

@@ -56,6 +56,8 @@ check_index: Primitive = Primitive(
 
 def _simplify_gather(x: Node, *indices: Node) -> Node | None:
     shape = indices[0].shape + x.shape[len(indices) :]
+    if x.primitive is iota:
+        return indices[0]
     if x.size and all(index.primitive is constant for index in indices):
         for axis, index in enumerate(indices):
             x = slice(x, axis=axis, start=int(literal(index)), count=1, step=1)

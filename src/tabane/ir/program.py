@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -16,6 +17,15 @@ _interned: weakref.WeakValueDictionary[tuple[Any, ...], Program] = weakref.WeakV
 _interning = threading.RLock()
 _DERIVED_LIMIT = 64
 _MISSING: Any = object()
+
+
+def _renew_lock() -> None:
+    """A forked child has none of the threads that may have held it."""
+    global _interning
+    _interning = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def ancestors(outputs: Iterable[Node], boundary: Container[Node] = ()) -> list[Node]:

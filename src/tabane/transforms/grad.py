@@ -38,15 +38,34 @@ def dependence(program: Program) -> tuple[int, ...]:
     return tuple(reach[x] for x in program.outputs)
 
 
+def _is_sparse(term: Node) -> bool:
+    return term.primitive is ir.scatter and term.params["mode"] == "add" and ir.literal(term.operands[0]) == 0
+
+
+def _summed_before_moving(terms: Sequence[Node]) -> list[Node]:
+    """Scatters that are moved alike, as the cotangents of `x[:, t]` are, become one that is moved once."""
+    groups = defaultdict(list)
+    for i, term in enumerate(terms):
+        core = term
+        while core.primitive in (ir.transpose, ir.reshape, ir.unslice):
+            core = core.operands[0]
+        is_moved = core is not term and _is_sparse(core)
+        groups[(term.primitive, term.operands[0].type, *term.params.items()) if is_moved else i].append(term)
+    return [
+        group[0].rebuilt((summed([term.operands[0] for term in group]),)) if len(group) > 1 else group[0]
+        for group in groups.values()
+    ]
+
+
 def summed(terms: Sequence[Node]) -> Node:
     """The sum of cotangents. Those of slices and gathers are written in place instead of being added as zeros."""
     if len(terms) == 1:
         return terms[0]
     dense, sparse, by_axis = [], [], defaultdict(list)
-    for term in terms:
+    for term in _summed_before_moving(terms):
         if term.primitive is ir.unslice:
             by_axis[term.params["axis"]].append(term)
-        elif term.primitive is ir.scatter and term.params["mode"] == "add" and ir.literal(term.operands[0]) == 0:
+        elif _is_sparse(term):
             sparse.append(term)
         else:
             dense.append(term)

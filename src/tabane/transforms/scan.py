@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tabane.ir.lengths import is_fixed
 from tabane import ir
 from tabane.ir import Node, Primitive, Program, per_program
 from tabane.ir.interpreter import interpret
+from tabane.ir.lengths import is_fixed
 from tabane.ir.types import FLOATS, Array, Type
 from tabane.transforms.grad import cotangents_of, with_residuals
 from tabane.transforms.vmap import summed_over_examples, vmap

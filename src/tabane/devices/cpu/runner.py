@@ -84,8 +84,9 @@ class Term(NamedTuple):
 
 
 def _tasks(launch: Entry) -> Value:
-    down: Value = ceil_divide(launch.rows, launch.row_block)
-    return down * ceil_divide(launch.columns, launch.column_block) * launch.number
+    tasks: Value = ceil_divide(launch.rows, launch.row_block) * ceil_divide(launch.columns, launch.column_block)
+    tasks *= launch.number
+    return tasks
 
 
 def _pause(spins: Variable) -> None:

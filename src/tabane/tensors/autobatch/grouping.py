@@ -113,7 +113,7 @@ class Grouping:
             self._begin(run)
 
     def _add_changing(self, calls: Array, operation: Operation, sources: list[int], shared: tuple[int, ...]) -> bool:
-        """Packs a lone call on a value of changing length, such as the mean of all the losses, so one plan serves all."""
+        """Packs a lone call on a value of changing length, such as the mean of the losses, so one plan serves."""
         shapes = [kind.type.shape for kind in operation.operands]
         lengths = {shape[self._changing[at]] for shape, at in zip(shapes, sources) if at in self._changing}
         if not lengths:

@@ -104,7 +104,7 @@ class Schedule:
         is_anchor = self.anchors[self.sources]
         slots = np.arange(len(self.sources)) - arrays.first_operand[arrays.consumers]
         anchored = arrays.summed_by_call(_scrambled(self.sources << 20 | slots) * is_anchor, arrays.first_operand)
-        # An output that the gradient does not reach must not be given zeros, which would turn its NaNs into the others'.
+        # An output that no gradient reaches must not be given zeros, which would spread its NaNs to the weights.
         seeded = self.seeded[outputs] * _scrambled(
             1 + np.arange(arrays.output_count) - arrays.first_output[arrays.makers]
         )

@@ -71,9 +71,6 @@ def generate_tile(dtype: DType) -> None:
         def tile(row: Value, column: Value, height: int, width: int) -> None:
             corners = [[out + (row + r) * out_stride + column + v * lanes for v in range(width)] for r in range(height)]
             sums = {corner: Variable(constant(0, dtype, lanes)) for line in corners for corner in line}
-            with when(accumulate.differs(0)):
-                for corner, total in sums.items():
-                    total.value = corner.load(lanes)
             starts = [left + (row + r) * row_stride for r in range(height)]
             for k in loop(0, depth):
                 across = [(right + column + k * right_stride + v * lanes).load(lanes) for v in range(width)]
@@ -81,6 +78,9 @@ def generate_tile(dtype: DType) -> None:
                     factor = start[k * depth_stride].spread(lanes)
                     for corner, vector in zip(line, across):
                         sums[corner].value = multiply_add(factor, vector, sums[corner].value)
+            with when(accumulate.differs(0)):  # last, so that a deep product is a sum of short sums
+                for corner, total in sums.items():
+                    total.value += corner.load(lanes)
             for corner, total in sums.items():
                 corner.store(total.value)
 
