@@ -19,6 +19,9 @@ def validate_indices(indices: Array | int, size: int, wrap: bool, ignore: int | 
     if isinstance(indices, int):
         if low <= indices < size:
             return
+    elif indices.ndim == 1 and 0 < len(indices) <= 32:  # a NumPy reduction takes longer than this to start
+        if min(listed := indices.tolist()) >= low and max(listed) < size:
+            return
     elif not indices.size or (indices.dtype == int64 and np.maximum.reduce(indices.view(np.uint64), None) < size):
         return
     indices = np.asarray(indices)

@@ -11,8 +11,9 @@ from tabane.ir.types import FLOATS
 from tabane.tensors import functions
 from tabane.tensors.backward import released_error, seed_for
 from tabane.tensors.core import Tensor
-from tabane.tensors.graph import Call, Value, live_outputs, lock, nobody, serials
+from tabane.tensors.graph import Call, Value, live_outputs, lock, serials
 from tabane.tensors.modes import current_modes, enable_grad
+from tabane.tensors.operations import nobody
 from tabane.tensors.recording import converted, wrap
 from tabane.tensors.tape import history, propagate
 from tabane.tensors.trees import leaves, leaves_like, refill, tree_map

@@ -9,13 +9,13 @@ import operator
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tabane.ir.errors import TraceError
 from tabane.runtime.buffers import pool
 from tabane.runtime.cache import Cache
 from tabane.runtime.queue import queue
-from tabane.tensors.autobatch.batch import FEWEST_CALLS, Batch, may_batch
+from tabane.tensors.autobatch.batch import FEWEST_CALLS, SMALL_GRAPH, Batch, may_batch
 from tabane.tensors.graph import Call, Structure, Value, by_serial, live_outputs, lock, structure_of
 from tabane.tensors.regions import UNREFERENCED, Plan, Region
 
@@ -26,10 +26,12 @@ _BACKLOG_BYTES = 64 << 20
 
 _regions: Cache[Structure, Region] = Cache(512)
 _data = operator.attrgetter("data")
+_call = operator.attrgetter("call")
 _kept = operator.attrgetter("kept")
 _NONES = itertools.repeat(None)
 
-backlog: list[weakref.ref[Call]] = []  # every call recorded since the last sweep, and those that it left pending
+# The outputs of every call recorded since the last sweep, and of those that it left pending.
+backlog: list[list[Callable[[], Value | None]]] = []
 _swept_at = _flushed_at = 0
 _last_batch: list[tuple[Batch, object]] = []
 
@@ -50,6 +52,12 @@ def _pending_calls(values: Iterable[Value]) -> list[Call]:
     return sorted(found, key=by_serial, reverse=True)
 
 
+def _waiting_calls(entries: list[list[Callable[[], Value | None]]]) -> list[Call]:
+    """The calls of some backlog entries that are still held and have never run."""
+    values = filter(None, map(operator.call, itertools.chain.from_iterable(entries)))
+    return [call for call in dict.fromkeys(map(_call, values)) if call and call.kept is None]
+
+
 def _pending_outputs(calls: list[Call]) -> list[Value | None]:
     outputs = live_outputs(calls)
     if any(map(operator.is_not, map(_kept, calls), _NONES)):  # some run again, for an output that was not stored
@@ -57,12 +65,12 @@ def _pending_outputs(calls: list[Call]) -> list[Value | None]:
     return outputs
 
 
-def _ran_as_batch(calls: list[Call], structure: Structure, everything: list[Value | None]) -> bool:
-    batch = Batch.worth_making(calls, structure, everything)
+def _ran_as_batch(calls: list[Call]) -> bool:
+    batch = Batch.worth_making(calls) if may_batch(calls) else None
     if batch is None:
         return False
     try:
-        batch.forward(everything, evaluate)
+        batch.forward(evaluate)
     except IndexError:  # without batching, only the reads that need that index fail, and with its line
         return False
     _last_batch.clear()
@@ -81,15 +89,16 @@ def take_last_batch() -> Batch | None:
     return entries[0][0] if entries else None
 
 
-def _run_region(calls: list[Call], try_batch: bool = False) -> int:
+def _run_region(calls: list[Call], try_batch: bool = False, is_whole: bool = False) -> int:
     """Runs as many of `calls` as make one region, and returns that number."""
     everything = _pending_outputs(calls)
     structure = structure_of(calls, everything)
     if (region := _regions.get(structure)) is None or region.is_a_part:
-        if try_batch and may_batch(calls) and _ran_as_batch(calls, structure, everything):
-            return len(calls)
+        if try_batch:
+            del everything  # a batch tells what is held by counting references, too
+            return len(calls) if _ran_as_batch(calls) else _run_region(calls, False, is_whole=True)
         region = region or _regions.put(structure, Region(structure))
-        region.is_a_part = not try_batch
+        region.is_a_part = not is_whole
     values = region.pick(everything)
     del everything
     if region.length < len(calls):
@@ -113,19 +122,14 @@ def _run_region(calls: list[Call], try_batch: bool = False) -> int:
     return len(calls)
 
 
-def _ran_all_as_batch(calls: list[Call]) -> bool:
-    everything = _pending_outputs(calls)
-    return may_batch(calls) and _ran_as_batch(calls, structure_of(calls, everything), everything)
-
-
 def _run(calls: list[Call]) -> None:
-    is_whole = len(calls) <= REGION_CALLS
-    if not is_whole and _ran_all_as_batch(calls[::-1]):
+    is_small = len(calls) <= SMALL_GRAPH
+    if not is_small and _ran_as_batch(calls[::-1]):
         return
     # Calls leave the list as they run, since a call that is still referenced keeps its operands alive.
     while calls:
-        del calls[-_run_region(calls[: -REGION_CALLS - 1 : -1], is_whole) :]
-        is_whole = False
+        del calls[-_run_region(calls[: -REGION_CALLS - 1 : -1], is_small) :]
+        is_small = False
 
 
 def _with_siblings(calls: list[Call]) -> list[Call]:
@@ -134,8 +138,9 @@ def _with_siblings(calls: list[Call]) -> list[Call]:
     So a list of losses that is read one by one is still computed together.
     """
     family, needed = calls[0].operation.traits.family, set(calls)
-    recent = filter(None, map(operator.call, backlog[_flushed_at:]))
-    alike = [x for x in recent if x.kept is None and x.operation.traits.family == family and x not in needed]
+    alike = [
+        x for x in _waiting_calls(backlog[_flushed_at:]) if x.operation.traits.family == family and x not in needed
+    ]
     later = {calls[0]}
     for call in reversed(_pending_calls(filter(None, live_outputs(alike)))):
         if any(x.call in later for x in call.operands):
@@ -151,7 +156,7 @@ def evaluate(values: Iterable[Value]) -> None:
         calls = _pending_calls(values)
         if calls and len(backlog) - _flushed_at >= max(2 * len(calls), FEWEST_CALLS):
             together = _with_siblings(calls)
-            if len(together) > len(calls) and _ran_all_as_batch(together):
+            if len(together) > len(calls) and _ran_as_batch(together):
                 calls.clear()
             del together
         _run(calls)
@@ -182,10 +187,9 @@ def sweep(call_limit: int) -> None:
     global _swept_at, _flushed_at
     with lock:
         _swept_at, _flushed_at, seen = pool.allocated, 0, len(backlog)
-        calls = [call for reference in backlog[:seen] if (call := reference()) and call.kept is None]
-        call = None
+        calls = _waiting_calls(backlog[:seen])
         if 2 * len(calls) <= call_limit and 2 * _pinned_bytes(calls) <= _BACKLOG_BYTES:
-            backlog[:seen] = map(weakref.ref, calls)
+            backlog[:seen] = [call.outputs for call in calls]
             return
         del backlog[:seen]
         calls = _pending_calls(filter(None, live_outputs(calls)))

@@ -11,7 +11,7 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tabane.tensors.kinds import Kind
@@ -24,10 +24,6 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 serials = itertools.count()
 NOTHING_KEPT: dict[int, Any] = {}  # shared by many calls, and never written to
 _ref = weakref.ref
-
-
-def nobody() -> None:
-    """Stands for a weak reference whose target is gone."""
 
 
 class Value:
@@ -59,62 +55,53 @@ class Call:
     """One application of an Operation.
 
     Attributes:
-        outputs: weak references, one for each output of the Program.
+        outputs: weak references, to what the caller got. `residuals` are those to the Program's other outputs.
         kept: None until the call has run; then the residuals that were saved for its gradient, by output.
         origin: the user's line, set if an index could not be checked at once, and under `profile` and `detect_anomaly`.
     """
 
-    __slots__ = ("__weakref__", "kept", "operands", "operation", "origin", "outputs", "serial")
+    __slots__ = ("kept", "operands", "operation", "origin", "outputs", "residuals", "serial")
     operation: Operation
     operands: tuple[Value, ...]
     outputs: list[Callable[[], Value | None]]
+    residuals: Sequence[Callable[[], Value | None]]
     serial: int
     kept: dict[int, Any] | None
     origin: str
 
     def output(self, index: int) -> Value:
-        """The value of an output, made anew if nothing holds it."""
-        value = self.outputs[index]()
+        """The value of one of the Program's outputs, made anew if nothing holds it."""
+        references = [*self.outputs, *self.residuals]
+        value = references[index]()
         if value is None:
             kind = (self.operation.kinds + self.operation.residual_kinds)[index]
             value = new_value(kind, self.kept.get(index) if self.kept else None, self)
-            self.outputs[index] = _ref(value)
+            references[index] = _ref(value)
+            self.outputs[:], self.residuals = references[: len(self.outputs)], references[len(self.outputs) :]
         return value
-
-
-def add_call(operation: Operation, operands: list[Value]) -> tuple[Call, list[Value]]:
-    """Appends a call to the graph, and returns it with its visible outputs."""
-    call = Call()
-    call.operation = operation
-    call.operands = tuple(operands)  # never shared with another call: reference counts must add up
-    call.serial = next(serials)
-    call.kept = None
-    values = []
-    outputs: list[Callable[[], Value | None]] = []
-    call.outputs = outputs
-    for kind in operation.kinds:
-        value = Value()
-        value.kind = kind
-        value.data = value.owner = None
-        value.call = call
-        values.append(value)
-        outputs.append(_ref(value))
-    if operation.residual_kinds:
-        outputs += [nobody] * len(operation.residual_kinds)
-    return call, values
 
 
 by_serial = operator.attrgetter("serial")
 _operation = operator.attrgetter("operation")
 _operands = operator.attrgetter("operands")
 _outputs = operator.attrgetter("outputs")
+_all_outputs = operator.attrgetter("outputs", "residuals")
 _flatten = itertools.chain.from_iterable
 
 Structure = tuple[tuple[Operation, ...], tuple[int, ...]]
 
 
 def live_outputs(calls: Iterable[Call]) -> list[Any]:
-    return list(map(operator.call, _flatten(map(_outputs, calls))))
+    """Every output of each call's Program, or None where nothing holds it."""
+    return list(map(operator.call, _flatten(_flatten(map(_all_outputs, calls)))))
+
+
+def visible_outputs(calls: Iterable[Call]) -> Iterator[Any]:
+    return map(operator.call, _flatten(map(_outputs, calls)))
+
+
+def operands_of(calls: Iterable[Call]) -> Iterator[Value]:
+    return _flatten(map(_operands, calls))
 
 
 def structure_of(calls: Sequence[Call], values: list[Any]) -> Structure:
@@ -123,7 +110,7 @@ def structure_of(calls: Sequence[Call], values: list[Any]) -> Structure:
     `values` holds their outputs, and their operands are appended to it. The description gives for each entry the
     position of its first occurrence, or -1 for None. This runs for every flush, so all loops are the interpreter's.
     """
-    values += _flatten(map(_operands, calls))
+    values += operands_of(calls)
     return tuple(map(_operation, calls)), tuple(map({None: -1}.setdefault, values, itertools.count()))
 
 

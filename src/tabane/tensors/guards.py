@@ -13,6 +13,7 @@ from typing import Any
 from tabane.tensors.hooks import Hook
 
 UNBOUND = object()
+_OWN = "tabane.nn."  # its functions name nothing that is ever rebound
 _reading: ContextVar[tuple[Guards, ...]] = ContextVar("reading", default=())
 
 
@@ -88,7 +89,7 @@ class Guards:
         while isinstance(function, functools.partial):
             function = function.func
         function = inspect.unwrap(getattr(function, "__func__", function))
-        if not inspect.isfunction(function):
+        if not inspect.isfunction(function) or (function.__module__ or "").startswith(_OWN):
             return
         names = dict.fromkeys(_names(function.__code__))
         self.cells += [(cell, cell_contents(cell)) for cell in function.__closure__ or ()]

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from tabane.ir.errors import DTypeError, ShapeError
-from tabane.ir.types import DTYPES, FLOATS, Array, DType, float64
+from tabane.ir.types import DTYPES, FLOATS, Array, float64
 from tabane.runtime.buffers import Buffer
-from tabane.runtime.device import Device
 from tabane.tensors import core, functions
 from tabane.tensors.flush import note_upload
 from tabane.tensors.graph import Value, new_value
-from tabane.tensors.kinds import NUMBER_KINDS, kind_of
+from tabane.tensors.kinds import NUMBER_KINDS, Kind, kind_of
 from tabane.tensors.modes import current_modes
 from tabane.tensors.numbers import TracedNumber
 
@@ -33,10 +32,9 @@ def host_array(data: Any) -> Array:
     return array
 
 
-def upload(array: Array, dtype: DType, device: Device) -> Value:
+def upload(array: Array, kind: Kind) -> Value:
     """A copy of `array`, so that later writes to it change nothing."""
-    kind = kind_of(array.shape, dtype, device)
-    if dtype is array.dtype:
+    if kind.dtype is array.dtype:
         buffer = Buffer.holding(array, kind.type)
     else:
         with np.errstate(over="ignore"):
@@ -74,4 +72,4 @@ def as_value(x: Any, beside: Iterable[Any] = ()) -> Value:
             device = value.kind.device
             if value.kind.dtype == float64 == array.dtype:  # a float64 computation must not be fed rounded data
                 dtype = float64
-    return upload(array, dtype, device or modes.device)
+    return upload(array, kind_of(array.shape, dtype, device or modes.device))

@@ -17,7 +17,11 @@ from tabane.tensors.autobatch.traits import Traits
 from tabane.tensors.kinds import Kind, kind_of
 from tabane.transforms.grad import dependence, with_residuals
 
-Check = tuple[int, Callable[[Any], None]]
+Check = tuple[int, int, int, Callable[[Any], None]]  # an operand, a range that surely passes, and the whole check
+
+
+def nobody() -> None:
+    """Stands for a weak reference whose target is gone."""
 
 
 def _check_fits(number: int, dtype: DType) -> None:
@@ -41,11 +45,11 @@ def _host_checks(program: Program, operands: Sequence[Kind]) -> tuple[list[Check
             if (at := source(node.operands[0])) is None:
                 remaining = True
             else:
-                checks.append((at, functools.partial(ir.validate_indices, **node.params)))
+                checks.append((at, 0, node.params["size"], functools.partial(ir.validate_indices, **node.params)))
         elif node.primitive is ir.cast and node.dtype in INTEGERS and node.operands[0].dtype == int64:
             at = source(node.operands[0])
             if at is not None and operands[at].device is None:
-                checks.append((at, functools.partial(_check_fits, dtype=node.dtype)))
+                checks.append((at, 0, np.iinfo(node.dtype).max, functools.partial(_check_fits, dtype=node.dtype)))
     return checks, remaining
 
 
@@ -69,6 +73,7 @@ class Operation:
         "differentiable",
         "heavy",
         "kinds",
+        "no_residuals",
         "operands",
         "program",
         "residual_kinds",
@@ -92,6 +97,7 @@ class Operation:
             kind_of(*x.type, device, None, tracked)
             for x, tracked in list(zip(program.outputs, self.differentiable))[len(kinds) :]
         )
+        self.no_residuals = (nobody,) * len(self.residual_kinds)
         self.heavy = any(node.primitive and node.primitive.heavy for node in program.nodes)
         self.checks, self.computes_indices = _host_checks(program, operands)
         self.batches, self.traits = batches, Traits(self)

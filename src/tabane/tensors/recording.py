@@ -16,7 +16,7 @@ from tabane.runtime.counters import counters
 from tabane.tensors import anomaly
 from tabane.tensors.core import Tensor
 from tabane.tensors.flush import BACKLOG_CALLS, backlog, evaluate, sweep
-from tabane.tensors.graph import Value, add_call, new_value
+from tabane.tensors.graph import Call, Value, new_value, serials
 from tabane.tensors.kinds import Kind, kind_of
 from tabane.tensors.labels import name_operator
 from tabane.tensors.modes import Modes, current_modes
@@ -29,6 +29,7 @@ from tabane.transforms.vmap import vmap
 _profiles = counters.timers
 _operations: Cache[tuple[Any, ...], Operation] = Cache(4096)
 _new = object.__new__
+_ref = weakref.ref
 
 
 class NumberNode(Node):
@@ -37,20 +38,40 @@ class NumberNode(Node):
     __slots__ = ()
 
 
-def record(operation: Operation, operands: list[Value], modes: Modes) -> list[Value]:
-    """Checks what can be checked now, appends the call to the graph and returns its outputs."""
+def record(operation: Operation, operands: Sequence[Value], modes: Modes) -> list[Value]:
+    """Checks what can be checked now, appends the call to the graph and returns its outputs.
+
+    If `operands` is a tuple, no other call may have that very tuple: reference counts must add up.
+    """
     unchecked = operation.computes_indices
-    for position, check in operation.checks:
-        value = operands[position]
-        if (data := value.data) is None:
+    for position, low, high, check in operation.checks:
+        data = operands[position].data
+        if type(data) is int:
+            if not low <= data < high:
+                check(data)
+        elif data is None:
             unchecked = True
         else:
-            check(data.view(value.kind.type) if type(data) is Buffer else data)
-    call, outputs = add_call(operation, operands)
+            check(data.view(operands[position].kind.type) if type(data) is Buffer else data)
+    call = Call()
+    call.operation = operation
+    call.operands = tuple(operands)
+    call.residuals = operation.no_residuals
+    call.serial = next(serials)
+    call.kept = None
+    outputs = []
+    call.outputs = references = []
+    for kind in operation.kinds:
+        value = Value()
+        value.kind = kind
+        value.data = value.owner = None
+        value.call = call
+        outputs.append(value)
+        references.append(_ref(value))
     if unchecked or _profiles:
         call.origin = user_line()
     if not modes.tracing:
-        backlog.append(weakref.ref(call))
+        backlog.append(references)
         if modes.eager:
             if modes.anomaly:
                 anomaly.check(call, outputs)

@@ -25,6 +25,7 @@ from tabane.tensors.graph import (
     picker,
     set_all,
     structure_of,
+    visible_outputs,
 )
 from tabane.tensors.kinds import Kind
 from tabane.tensors.modes import current_modes
@@ -133,4 +134,4 @@ def release(calls: Sequence[Call]) -> None:
     set_all(calls, "operation", map(_untaped, calls))
     if ran := [call for call in calls if call.kept is not None]:
         set_all(ran, "kept", itertools.repeat(NOTHING_KEPT))
-        set_all(list(filter(_data, filter(None, live_outputs(ran)))), "call", itertools.repeat(None))
+        set_all(list(filter(_data, filter(None, visible_outputs(ran)))), "call", itertools.repeat(None))

@@ -78,7 +78,7 @@ def lift(
             else nodes[x]
             for i, x in enumerate(call.operands)
         ]
-        for reference, node in zip(call.outputs, call.operation.program(*operands)):
+        for reference, node in zip((*call.outputs, *call.residuals), call.operation.program(*operands)):
             if (output := reference()) is not None:
                 nodes.setdefault(output, node)
     return Program.between([nodes[x] for x in (*inputs, *captured)], [nodes[x] for x in outputs]), captured

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import bisect
+import gc
 import itertools
 import operator
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,15 +16,17 @@ from tabane.ir.types import Array
 from tabane.runtime.buffers import Buffer
 from tabane.runtime.counters import counters
 from tabane.runtime.queue import queue
-from tabane.tensors.autobatch.arrays import CallArrays, integers, picked
+from tabane.tensors.autobatch.arrays import CallArrays, integers
 from tabane.tensors.autobatch.grouping import Grouping
 from tabane.tensors.autobatch.memory import Blocks, Memory, roomy_buffer
 from tabane.tensors.autobatch.runs import ProgramRun
 from tabane.tensors.autobatch.schedule import Schedule
-from tabane.tensors.graph import NOTHING_KEPT, Call, Structure, Value, by_serial, new_value, set_all
+from tabane.tensors.graph import NOTHING_KEPT, Call, Value, by_serial, new_value, set_all, visible_outputs
 from tabane.tensors.regions import UNREFERENCED
 
 FEWEST_CALLS = 8
+SMALL_GRAPH = 256  # calls; up to here, looking a structure up is quicker than scheduling it
+_HIGHEST_THRESHOLD = 1_000_000
 _operation = operator.attrgetter("operation")
 _family = operator.attrgetter("traits.family")
 _device = operator.attrgetter("device")
@@ -43,6 +45,20 @@ def may_batch(calls: Sequence[Call]) -> bool:
     return all(map(_batches, operations)) and len(set(map(id, map(_device, operations)))) == 1
 
 
+def _position(calls: Sequence[Call], arrays: CallArrays, output: Value) -> int:
+    assert output.call
+    first = arrays.first_output[bisect.bisect_left(calls, output.call.serial, key=by_serial)]
+    return int(first) + list(visible_outputs([output.call])).index(output)
+
+
+def _spare_the_collector(objects: int) -> None:
+    """Python's cycle collector starts after every few hundred new objects, and would go through each step's graph
+    many times, in vain: it has no cycles. So its threshold is raised until a graph of this size stays below it."""
+    threshold, *others = gc.get_threshold()
+    if 0 < threshold < (wanted := min(2 * objects, _HIGHEST_THRESHOLD)):
+        gc.set_threshold(wanted, *others)
+
+
 class Batch:
     """It holds no computed Value, so that keeping it for a backward pass keeps no result alive.
 
@@ -56,30 +72,27 @@ class Batch:
         self._device = arrays.operations[0].device
 
     @staticmethod
-    def worth_making(
-        calls: Sequence[Call], structure: Structure, values: list[Any], roots: Sequence[int] = ()
-    ) -> Batch | None:
+    def worth_making(calls: Sequence[Call], roots: Sequence[Value] = ()) -> Batch | None:
         """A batch, if it at least halves the number of calls. Otherwise one fused Program serves them better."""
-        arrays = CallArrays(structure)
+        arrays = CallArrays(calls)
         taped = (integers(map(bool, map(_wanted, arrays.operations))) > 0)[arrays.operation_of]
-        schedule = Schedule(arrays, values, taped, np.array(roots, int))
+        schedule = Schedule(arrays, taped, np.array([_position(calls, arrays, root) for root in roots], int))
         return Batch(calls, arrays, schedule, taped) if 2 * len(schedule.groups) <= len(calls) else None
 
-    def first_output_of(self, call: Call) -> int:
-        return int(self._arrays.first_output[bisect.bisect_left(self.calls, call.serial, key=by_serial)])
-
-    def forward(self, values: list[Any], evaluate: Callable[[list[Value]], None]) -> None:
-        """Runs every call, and stores the results that are held. `values` must be the only list of them."""
-        arrays, runs = self._arrays, self._grouping.runs
+    def forward(self, evaluate: Callable[[list[Value]], None]) -> None:
+        """Runs every call, and stores the results that are held."""
+        arrays, runs, values = self._arrays, self._grouping.runs, self._arrays.values
         outputs = slice(arrays.output_count)
+        _spare_the_collector(4 * arrays.count + 3 * arrays.output_count + len(arrays.externals))
         counts = integers(map(sys.getrefcount, values), arrays.output_count)
         uses = np.bincount(arrays.sources, minlength=len(values))[outputs]
-        held = np.flatnonzero(arrays.alive & (counts > UNREFERENCED + 2 * uses))  # each use is also in `values`
+        held = np.flatnonzero(counts > UNREFERENCED + 2 * uses)  # each use is also in `values`
+        held = held[values[held].astype(bool)]
 
-        inputs = picked(values, arrays.buffers)
+        inputs = values[arrays.buffers].tolist()
         if not all(map(_data, inputs)):  # a backward pass brings only the taped calls
             evaluate(inputs)
-        self._memory = memory = Memory(arrays, values)
+        self._memory = memory = Memory(arrays)
         memory.keep.append(list(map(_data, inputs)))
         for run in runs:
             run.place_results(memory)
@@ -95,24 +108,23 @@ class Batch:
         for run, group in self._grouping.steps:
             run.forward(group)
         self._store(values, held)
+        del arrays.values
         if counters.timers:
             self._report()
 
-    def _store(self, values: list[Any], held: Array) -> None:
+    def _store(self, values: Array, held: Array) -> None:
         arrays = self._arrays
-        held = held[
-            np.fromiter(map(operator.is_, map(_data, picked(values, held)), itertools.repeat(None)), bool, len(held))
-        ]
+        held = held[np.fromiter(map(operator.is_, map(_data, values[held]), itertools.repeat(None)), bool, len(held))]
         buffers = list(map(Buffer, arrays.nbytes[held].tolist()))
         places = integers(map(operator.attrgetter("address"), buffers), len(held))
         Blocks(self._device, self._memory.addresses[held], places, arrays.nbytes[held]).move()
         # What is not stored stays pending: if it is on the tape, a backward pass may come to compute it again.
         set_all(self.calls, "kept", itertools.repeat(NOTHING_KEPT))
-        set_all(picked(values, held), "data", buffers)
-        set_all(picked(values, held[~arrays.flows[held]]), "call", itertools.repeat(None))
+        set_all(values[held], "data", buffers)
+        set_all(values[held[~arrays.flows[held]]], "call", itertools.repeat(None))
 
-    def backward(self, seeds: Sequence[tuple[int, Value]]) -> list[tuple[Value, Value]]:
-        """From computed cotangents at some positions, those of the values at which the taped calls start."""
+    def backward(self, seeds: dict[Value, Value]) -> list[tuple[Value, Value]]:
+        """From some outputs' cotangents, which are computed, those of the values at which the taped calls start."""
         arrays, schedule, memory = self._arrays, self._schedule, self._memory
         inner = np.zeros(len(arrays.nbytes), bool)
         inner[: arrays.output_count] = self.taped[arrays.makers] & arrays.flows[: arrays.output_count]
@@ -134,8 +146,8 @@ class Batch:
         for at, buffer in zip(starts.tolist(), results):
             if at not in memory.unwritten:
                 buffer.block[:] = 0
-        for at, seed in seeds:
-            at = schedule.same_as[at]
+        for root, seed in seeds.items():
+            at = schedule.same_as[_position(self.calls, arrays, root)]
             schedule.seeded[at] = True
             Blocks(self._device, [seed.data.address], memory.cotangents[at], arrays.nbytes[at], seed.kind.dtype).move()
         for run, group in reversed(self._grouping.steps):
@@ -165,7 +177,8 @@ class Batch:
     def _report(self) -> None:
         def origins(calls: Array) -> Counter[str]:
             return Counter(
-                getattr(call, "origin", "a line before the profile began") for call in picked(self.calls, calls)
+                getattr(call, "origin", "a line before the profile began")
+                for call in map(self.calls.__getitem__, calls.tolist())
             )
 
         for calls, reason in self._grouping.refusals:

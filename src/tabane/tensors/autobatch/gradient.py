@@ -3,55 +3,45 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Sequence
 
 from tabane.runtime.cache import Cache
 from tabane.tensors import flush
-from tabane.tensors.autobatch.batch import Batch, may_batch
+from tabane.tensors.autobatch.batch import SMALL_GRAPH, Batch, may_batch
 from tabane.tensors.graph import Call, Structure, Value, live_outputs, structure_of
 
 _unbatched: Cache[Structure, None] = Cache(256)
 
 
-def _already_run(calls: Sequence[Call], roots: Sequence[Value]) -> tuple[Batch, list[int]] | None:
+def _already_run(calls: Sequence[Call], roots: Sequence[Value]) -> Batch | None:
     """The batch that a read of the loss ran, if its taped calls are just these."""
     batch = flush.take_last_batch()
-    if batch and len(roots) == 1 and list(itertools.compress(batch.calls, batch.taped.tolist())) == calls:
-        outputs = list(map(operator.call, calls[-1].outputs))
-        if roots[0] in outputs:
-            return batch, [batch.first_output_of(calls[-1]) + outputs.index(roots[0])]
-    return None
+    is_same = batch and len(roots) == 1 and list(itertools.compress(batch.calls, batch.taped.tolist())) == calls
+    return batch if is_same else None
 
 
-def _run_forward(calls: Sequence[Call], roots: Sequence[Value]) -> tuple[Batch, list[int]] | None:
-    values = live_outputs(calls)
-    output_count = len(values)
-    structure = structure_of(calls, values)
+def _run_forward(calls: Sequence[Call], roots: Sequence[Value]) -> Batch | None:
+    structure = structure_of(calls, live_outputs(calls)) if len(calls) <= SMALL_GRAPH else None
     if structure in _unbatched:
         return None
-    # Most often the root is the last output of all.
-    last = range(output_count - 1, -1, -1)
-    positions = [next((at for at in last if values[at] is root), -1) for root in roots]
-    batch = None if -1 in positions else Batch.worth_making(calls, structure, values, positions)
-    if batch is None:
-        return _unbatched.put(structure, None)
-    batch.forward(values, flush.evaluate)
-    return batch, positions
+    if batch := Batch.worth_making(calls, roots):
+        batch.forward(flush.evaluate)
+    elif structure:
+        _unbatched.put(structure, None)
+    return batch
 
 
 def propagated_in_a_batch(calls: Sequence[Call], cotangents: dict[Value, Value]) -> bool:
     """Does what `tape.propagate` does, if the calls are worth batching."""
-    if not may_batch(calls):
-        return False
     roots = list(cotangents)
+    if not may_batch(calls) or any(root.owner or root.call not in reversed(calls) for root in roots):
+        return False
     try:
-        found = _already_run(calls, roots) or _run_forward(calls, roots)
+        batch = _already_run(calls, roots) or _run_forward(calls, roots)
     except IndexError:  # without batching it is raised by the read that meets it, with its line
         return False
-    if found is None:
+    if batch is None:
         return False
     flush.evaluate(cotangents.values())
-    batch, positions = found
-    cotangents.update(batch.backward(list(zip(positions, map(cotangents.pop, roots)))))
+    cotangents.update(batch.backward({root: cotangents.pop(root) for root in roots}))
     return True

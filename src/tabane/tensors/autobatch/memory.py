@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from tabane.ir.types import Array, DType, int64
 from tabane.runtime.buffers import ALIGNMENT, Buffer
 from tabane.runtime.device import Device
-from tabane.tensors.autobatch.arrays import CallArrays, integers, picked
+from tabane.tensors.autobatch.arrays import CallArrays, integers
 from tabane.tensors.autobatch.traits import NUMBER_DTYPES
 
 _data = operator.attrgetter("data")
@@ -53,19 +52,19 @@ class Memory:
         cotangents: where each position's cotangent is added up. For what lies in the piece, that is `mirror` away.
     """
 
-    def __init__(self, arrays: CallArrays, values: Sequence[Any]) -> None:
+    def __init__(self, arrays: CallArrays) -> None:
         self.size = self.base = self.mirror = 0
         self.addresses = np.zeros(len(arrays.nbytes), int64)
         self.cotangents = self.addresses
         self.unwritten: set[int] = set()  # cotangents that have not been zeroed, since one write may be all they get
         self.keep: list[object] = []
         self.addresses[arrays.buffers] = integers(
-            map(_data_address, picked(values, arrays.buffers)), len(arrays.buffers)
+            map(_data_address, arrays.values[arrays.buffers]), len(arrays.buffers)
         )
         codes = arrays.codes[arrays.externals]
         for code, dtype in NUMBER_DTYPES.items():
             if len(positions := arrays.externals[codes == code]):
-                numbers = np.fromiter(map(_data, picked(values, positions)), dtype, len(positions))
+                numbers = np.fromiter(map(_data, arrays.values[positions]), dtype, len(positions))
                 self.addresses[positions] = np.arange(len(positions)) * dtype.itemsize + self.hold(numbers)
 
     def hold(self, array: Array) -> int:

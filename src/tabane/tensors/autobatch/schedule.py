@@ -5,13 +5,12 @@ from __future__ import annotations
 import heapq
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tabane.ir.types import Array, int64
-from tabane.tensors.autobatch.arrays import CallArrays, picked
+from tabane.tensors.autobatch.arrays import CallArrays, starts_of
 from tabane.tensors.autobatch.traits import FLOAT
 
 _LARGE_CALL = 4 << 20  # bytes: it fills the machine alone, and collecting its operands would only cost
@@ -31,6 +30,32 @@ def _is_weight(owner: Any) -> bool:
     return owner is not None and ((holder := owner()) is None or hasattr(holder, "assign"))
 
 
+def _call_depths(made_by: Array, consumers: Array, count: int) -> Array:
+    """`made_by` has each operand's call, or from `count` on: data, a weight, a float."""
+    depths = [0] * count + [0, _ANCHOR, _NEUTRAL]
+    # This is the one loop over calls, so it is kept to two operands each: mostly, no more than two matter.
+    internal = made_by < count
+    internal[1:] &= (made_by[1:] != made_by[:-1]) | (consumers[1:] != consumers[:-1])
+    makers, counts = made_by[internal], np.bincount(consumers[internal], minlength=count)
+    bounds = starts_of(counts)
+    floors = np.full(count, _NEUTRAL)
+    floors[consumers[made_by == count + 1]] = _ANCHOR
+    floors[consumers[made_by == count]] = 0
+    neutral = np.append(makers, count + 2)
+    firsts = neutral[np.where(counts > 0, bounds[:-1], -1)]
+    seconds = np.where(counts > 2, -1, neutral[np.where(counts == 2, bounds[:-1] + 1, -1)])
+    for i, first, second, deepest in zip(range(count), firsts.tolist(), seconds.tolist(), floors.tolist()):
+        other = (
+            depths[second] if second >= 0 else max(map(depths.__getitem__, makers[bounds[i] : bounds[i + 1]].tolist()))
+        )
+        if other > deepest:
+            deepest = other
+        if depths[first] > deepest:
+            deepest = depths[first]
+        depths[i] = deepest + 1 if deepest >= 0 else deepest if deepest == _ANCHOR else 0
+    return np.array(depths[:count])
+
+
 class Schedule:
     """Calls with one family, depth and set of anchors form a group, and groups that can wait for each other merge.
 
@@ -41,14 +66,14 @@ class Schedule:
         groups: the calls of each, in the order to run them.
     """
 
-    def __init__(self, arrays: CallArrays, values: Sequence[Any], taped: Array, roots: Array) -> None:
+    def __init__(self, arrays: CallArrays, taped: Array, roots: Array) -> None:
         """`taped` marks the calls on the tape, and `roots` are the positions that a backward pass starts from."""
         self._arrays = arrays
         self.anchors = np.zeros(len(arrays.nbytes), bool)
-        weights = np.fromiter(map(_is_weight, map(_owner, picked(values, arrays.buffers))), bool, len(arrays.buffers))
+        weights = np.fromiter(map(_is_weight, map(_owner, arrays.values[arrays.buffers])), bool, len(arrays.buffers))
         self.anchors[arrays.buffers] = weights | (arrays.nbytes[arrays.buffers] >= _LARGE_OPERAND)
         self.same_as = np.arange(len(arrays.nbytes))
-        depths, kept = self._depths(values, arrays.buffers[weights], taped)
+        depths, kept = self._depths(arrays.buffers[weights], taped)
         self.sources = self.same_as[arrays.sources]
         self.seeded = np.zeros(len(arrays.nbytes), bool)
         self.seeded[self.sources[arrays.flows[arrays.output_count :] & taped[arrays.consumers]]] = True
@@ -56,7 +81,7 @@ class Schedule:
         self.classes = self._classes(taped)
         self.groups = self._merged(depths, np.flatnonzero(kept))
 
-    def _depths(self, values: Sequence[Any], weights: Array, taped: Array) -> tuple[Array, Array]:
+    def _depths(self, weights: Array, taped: Array) -> tuple[Array, Array]:
         """Each call's depth, and whether it is not a repeat."""
         arrays, count = self._arrays, self._arrays.count
         maker = np.full(len(arrays.nbytes), count)
@@ -64,20 +89,12 @@ class Schedule:
         made_by = maker[arrays.sources]
         on_weights = arrays.summed_by_call(made_by <= count, arrays.first_operand) == 0
         made_by[self._pieces_of_weights(np.flatnonzero(on_weights & (np.diff(arrays.first_operand) > 0)))] = count
-        depths, makers, bounds = [0] * count + [0, _ANCHOR, _NEUTRAL], made_by.tolist(), arrays.first_operand.tolist()
-        depth_of, constants = depths.__getitem__, []
-        for i, start, stop in zip(range(count), bounds, bounds[1:]):
-            deepest = max(map(depth_of, makers[start:stop])) if start < stop else 0
-            if deepest >= 0:
-                depths[i] = deepest + 1
-            elif deepest == _ANCHOR:
-                depths[i] = _ANCHOR
-                constants.append(i)
-        found, kept = np.array(depths[:count]), np.ones(count, bool)
+        found, kept, bounds = _call_depths(made_by, arrays.consumers, count), np.ones(count, bool), arrays.first_operand
+        constants = np.flatnonzero(found == _ANCHOR).tolist()
         firsts: dict[tuple[Any, ...], int] = {}
         for i in constants:
             positions = self.same_as[arrays.sources[bounds[i] : bounds[i + 1]]].tolist()
-            operands = (repr(values[at].data) if arrays.codes[at] == FLOAT else at for at in positions)
+            operands = (repr(arrays.values[at].data) if arrays.codes[at] == FLOAT else at for at in positions)
             operation = arrays.operations[arrays.operation_of[i]]
             starts_a_gradient = not taped[i] and any(kind.tracked for kind in operation.kinds)
             first = i if starts_a_gradient else firsts.setdefault((operation, *operands), i)

@@ -39,13 +39,12 @@ class Traits:
         outputs, operands: one integer for each, holding its bytes, its code and whether a gradient flows through it.
     """
 
-    __slots__ = ("family", "joins", "operand_count", "operands", "output_count", "outputs")
+    __slots__ = ("family", "joins", "operands", "outputs")
 
     def __init__(self, operation: Operation) -> None:
         program, kinds = operation.program, operation.operands
         self.joins = _only_joins(program) and bool(kinds)
-        self.operand_count, self.output_count = len(kinds), len(program.outputs)
-        self.outputs = [x.type.nbytes << 3 | flows for x, flows in zip(program.outputs, operation.differentiable)]
+        self.outputs = [x.type.nbytes << 3 | flows for x, flows in zip(operation.kinds, operation.differentiable)]
         self.operands = [
             kind.type.nbytes << 3 | (BUFFER if kind.device else _CODES[kind.dtype]) << 1 | operation.wanted >> i & 1
             for i, kind in enumerate(kinds)

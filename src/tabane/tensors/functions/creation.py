@@ -18,6 +18,7 @@ from tabane.tensors import modes, variables
 from tabane.tensors.core import Tensor
 from tabane.tensors.dtypes import as_dtype
 from tabane.tensors.functions.arguments import integer, result_dtype, shape_of, size_of
+from tabane.tensors.kinds import kind_of
 from tabane.tensors.modes import current_modes
 from tabane.tensors.numbers import TracedNumber
 from tabane.tensors.operands import as_value, holds_tensors, host_array, upload
@@ -51,7 +52,9 @@ def tensor(data: Any, dtype: Any = None, device: Place = None, requires_grad: bo
         dtype = float_or(dtype) if dtype is not None or array.dtype == float64 else array.dtype
         if dtype in INTEGERS and isinstance(data, int | list | tuple | range):
             array = np.asarray(data, dtype)  # exact, and raises OverflowError for a Python integer that does not fit
-        x = wrap(upload(array, dtype, current_modes().device if device is None else get_device(device)))
+        x = wrap(
+            upload(array, kind_of(array.shape, dtype, current_modes().device if device is None else get_device(device)))
+        )
     return variables.Leaf(x) if requires_grad else x
 
 
