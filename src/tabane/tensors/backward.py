@@ -72,7 +72,7 @@ def backward(loss: Tensor, gradient: Any, retain_graph: bool, create_graph: bool
         if unsettled:  # the work of earlier steps runs apart from this one's, so that each step's structure recurs
             evaluate(unsettled)
         cotangents = {root: seed_for(root, gradient, create_graph)}
-        propagate(calls, cotangents, None, create_graph)
+        batch = propagate(calls, cotangents, None, create_graph)
         totals: dict[Any, Tensor] = {}
         for value, leaf in leaves:
             if (found := cotangents.get(value)) is not None:
@@ -81,7 +81,7 @@ def backward(loss: Tensor, gradient: Any, retain_graph: bool, create_graph: bool
                 totals[leaf] = wrap(found)
         set_all(totals, "_grad", totals.values())
         if not (retain_graph or create_graph):
-            release(calls)
+            batch.release() if batch else release(calls)
 
 
 def _accumulated(earlier: Tensor | None, gradient: Value, grad: bool) -> Value:

@@ -12,6 +12,7 @@ from tabane import ir
 from tabane.ir import Node, Program
 from tabane.runtime.cache import Cache
 from tabane.tensors.anomaly import call_by_call
+from tabane.tensors.autobatch.batch import Batch
 from tabane.tensors.autobatch.gradient import propagated_in_a_batch
 from tabane.tensors.flush import REGION_CALLS
 from tabane.tensors.graph import (
@@ -105,13 +106,17 @@ def _last_region(calls: Sequence[Call], stop: int) -> int:
 
 
 @call_by_call
-def propagate(calls: Sequence[Call], cotangents: dict[Value, Value], masks: Sequence[int] | None, grad: bool) -> None:
+def propagate(
+    calls: Sequence[Call], cotangents: dict[Value, Value], masks: Sequence[int] | None, grad: bool
+) -> Batch | None:
     """Moves `cotangents` from the outputs of `calls` to the values at which they start.
 
-    `masks` narrows each call's wanted operands. With `grad`, the recorded gradient is itself on the tape.
+    `masks` narrows each call's wanted operands. With `grad`, the recorded gradient is itself on the tape. Calls
+    that are worth batching run at once, and their Batch is returned.
     """
-    if not (grad or current_modes().tracing or current_modes().eager) and propagated_in_a_batch(calls, cotangents):
-        return
+    modes = current_modes()
+    if not (grad or modes.tracing or modes.eager) and (batch := propagated_in_a_batch(calls, cotangents)):
+        return batch
     stop = len(calls)
     while stop:
         start = _last_region(calls, stop)
@@ -125,8 +130,9 @@ def propagate(calls: Sequence[Call], cotangents: dict[Value, Value], masks: Sequ
             values[at] = region[i].output(index)
         operands = [*gradient.pick_read(values), *map(cotangents.pop, gradient.pick_seeded(values))]
         if gradient.operation:
-            cotangents.update(zip(gradient.pick_reached(values), record(gradient.operation, operands, current_modes())))
+            cotangents.update(zip(gradient.pick_reached(values), record(gradient.operation, operands, modes)))
         stop = start
+    return None
 
 
 def release(calls: Sequence[Call]) -> None:

@@ -7,6 +7,7 @@ import gc
 import itertools
 import operator
 import sys
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
@@ -114,6 +115,7 @@ class Batch:
 
     def _store(self, values: Array, held: Array) -> None:
         arrays = self._arrays
+        self._held = list(map(weakref.ref, values[held]))
         held = held[np.fromiter(map(operator.is_, map(_data, values[held]), itertools.repeat(None)), bool, len(held))]
         buffers = list(map(Buffer, arrays.nbytes[held].tolist()))
         places = integers(map(operator.attrgetter("address"), buffers), len(held))
@@ -161,6 +163,10 @@ class Batch:
                 value = self.calls[call].operands[entry - arrays.first_operand[call]]
                 found.append((value, new_value(value.kind.but(tracked=False), buffer)))
         return found
+
+    def release(self) -> None:
+        """Takes the calls off the tape. Only the values that were held can still lead to them."""
+        set_all(list(filter(None, map(operator.call, self._held))), "call", itertools.repeat(None))
 
     def _only_shared(self, starts: set[int]) -> set[int]:
         """Those that no run collects into rows, so that their first cotangent can simply be written."""

@@ -31,17 +31,17 @@ def _run_forward(calls: Sequence[Call], roots: Sequence[Value]) -> Batch | None:
     return batch
 
 
-def propagated_in_a_batch(calls: Sequence[Call], cotangents: dict[Value, Value]) -> bool:
+def propagated_in_a_batch(calls: Sequence[Call], cotangents: dict[Value, Value]) -> Batch | None:
     """Does what `tape.propagate` does, if the calls are worth batching."""
     roots = list(cotangents)
     if not may_batch(calls) or any(root.owner or root.call not in reversed(calls) for root in roots):
-        return False
+        return None
     try:
         batch = _already_run(calls, roots) or _run_forward(calls, roots)
     except IndexError:  # without batching it is raised by the read that meets it, with its line
-        return False
+        return None
     if batch is None:
-        return False
+        return None
     flush.evaluate(cotangents.values())
     cotangents.update(batch.backward({root: cotangents.pop(root) for root in roots}))
-    return True
+    return batch
