@@ -26,6 +26,7 @@ from tabane.nn.layers.activations import (
 )
 from tabane.nn.layers.attention import MultiheadAttention
 from tabane.nn.layers.basic import Dropout, Embedding, Flatten, Identity, LayerNorm, Linear
+from tabane.nn.layers.cells import GRUCell, LSTMCell, RNNCell
 from tabane.nn.layers.losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -37,6 +38,7 @@ from tabane.nn.layers.losses import (
     NLLLoss,
     SmoothL1Loss,
 )
+from tabane.nn.layers.recurrent import GRU, LSTM, RNN
 from tabane.nn.module import Module
 from tabane.tensors.variables import Parameter
 
@@ -44,6 +46,9 @@ __all__ = [
     "ELU",
     "GELU",
     "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "SELU",
     "BCELoss",
     "BCEWithLogitsLoss",
@@ -52,6 +57,7 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
+    "GRUCell",
     "Hardsigmoid",
     "Hardswish",
     "Hardtanh",
@@ -59,6 +65,7 @@ __all__ = [
     "Identity",
     "KLDivLoss",
     "L1Loss",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -74,6 +81,7 @@ __all__ = [
     "Parameter",
     "ParameterDict",
     "ParameterList",
+    "RNNCell",
     "ReLU",
     "ReLU6",
     "Sequential",
