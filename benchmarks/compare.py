@@ -59,7 +59,10 @@ def main() -> int:
         if args.bf16:  # a user would pick a peer's faster precision, so both compete
             narrow = {mode: entry for mode, entry in entries.items() if mode != "dynet"}
             entries |= {f"{mode}-bf16": (*entry[:2], [*entry[2], "--bf16"]) for mode, entry in narrow.items()}
-        entries["ours"] = (args.ours_python, args.ours, [workload, *passed_on] + ["--bf16"] * args.bf16)
+        options = [workload, *passed_on] + ["--bf16"] * args.bf16
+        if workload == "treelstm":
+            entries["ours-plain"] = (args.ours_python, args.ours, [*options, "--mode", "plain"])
+        entries["ours"] = (args.ours_python, args.ours, options)
         rounds = [{mode: measure(*entry) for mode, entry in entries.items()} for _ in range(args.rounds)]
         reference = rounds[0]["torch"]
         if not reference:
@@ -68,17 +71,19 @@ def main() -> int:
         for mode in entries:
             results = [result for r in rounds if (result := r[mode])]
             if not results:
-                failed |= mode == "ours"
+                failed |= mode.startswith("ours")
                 continue
             last = results[-1]
             same = all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(last["losses"], reference["losses"]))
-            failed |= mode == "ours" and not same
+            failed |= mode.startswith("ours") and not same
             times[mode] = statistics.median(result["step_ms"] for result in results)
             print(
                 f"{workload:9} {mode:18} {times[mode]:9.2f} ms/step  first step {last['first_step_s']:5.1f} s"
                 f"  {last['peak_mb']:5} MB  {'same losses' if same else 'LOSSES DIFFER'}",
                 flush=True,
             )
+        if (plain := times.pop("ours-plain", None)) and "dynet" in times:
+            print(f"{workload:9} with no decorator, {plain / times['dynet']:.2f}x DyNet's time")
         if ours := times.pop("ours", None):
             ratios.append(min(times.values()) / ours)
             print(f"{workload:9} {ratios[-1]:.2f}x the fastest peer ({min(times, key=times.__getitem__)})")

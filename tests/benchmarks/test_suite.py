@@ -8,7 +8,13 @@ import pytest
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 # From `measure.py on_torch.py WORKLOAD --hidden 32 --size 2` with PyTorch 2.13.
-PYTORCH_LOSSES = {"mlp": [2.4952, 2.3979, 2.3089, 2.3696], "gpt": [4.6186, 4.3791, 4.0545, 3.9237]}
+PYTORCH_LOSSES = {
+    "mlp": [2.4952, 2.3979, 2.3089, 2.3696],
+    "gpt": [4.6186, 4.3791, 4.0545, 3.9237],
+    "charlstm": [4.1715, 4.1671, 4.1636, 4.1597],
+    "treelstm": [54.6957, 88.6177, 78.6965, 60.9098],
+    "tagger": [31.966, 58.7387, 50.0114, 34.5795],
+}
 
 
 def measure(*options):
@@ -16,9 +22,10 @@ def measure(*options):
     return subprocess.run([*command, "--hidden=32", "--size=2", "--seconds=0"], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("workload", PYTORCH_LOSSES)
-def test_the_losses_are_pytorchs(workload):
-    done = measure(workload)
+@pytest.mark.parametrize("arguments", [*PYTORCH_LOSSES, "treelstm --mode=plain"])
+def test_the_losses_are_pytorchs(arguments):
+    workload, *options = arguments.split()
+    done = measure(workload, *options)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert result["data"] == "synthetic"
@@ -26,5 +33,5 @@ def test_the_losses_are_pytorchs(workload):
 
 
 def test_an_unsupported_workload_says_so():
-    done = measure("charlstm")
-    assert done.returncode == 1 and done.stderr.startswith("charlstm is not supported")
+    done = measure("resnet")
+    assert done.returncode == 1 and done.stderr.startswith("resnet is not supported")
