@@ -409,6 +409,12 @@ SAMPLES = {name: _elementwise(each) for name, each in ir.PRIMITIVES.items() if i
     "cumsum": _along_axis(lambda draw, *shape: draw(*shape, within=(0.5, 2)), dtypes=WIDE, tolerance={"ulps": 128}),
     "cumprod": _along_axis(_factors, small=_with_zeros, dtypes=WIDE, tolerance={"ulps": 64}),
     "argsort": _along_axis(_with_ties),
+    "largest": Samples(
+        small=lambda draw: [Case(_with_ties(draw, 2, 5), k=3)],
+        typed=lambda draw: [Case(_with_ties(draw, 19, 35), k=k) for k in (1, 4, 35)],
+        shaped=lambda draw: [Case(_with_ties(draw, 3, n), k=min(n, 5)) for n in (*SIZES, LARGE)],
+        dtypes=frozenset({np.dtype(np.int32), int64}),
+    ),
     "matmul": Samples(
         small=lambda draw: _products(draw, (2, 3, 2), (2, 1, 3, 2)),
         typed=lambda draw: _products(draw, (19, 23, 35), (3, 5, 7, 17)),

@@ -256,7 +256,7 @@ def test_a_bad_index_fails_only_its_own_example(device):
     table = tb.arange(5.0)
     results = [table[tb.tensor([9 if i == 4 else 1] * (1 + i % 3)) + 1].sum() for i in range(12)]
     assert results[0].item() == 2
-    with pytest.raises(IndexError, match="index 10 is out of range.*test_autobatch.py"):
+    with pytest.raises(IndexError, match=r"index 10 is out of range.*test_autobatch.py"):
         results[4].item()
     rows = [tb.ones((n, 2))[tb.tensor(2) + 1] * 2 for n in [4, 5, 6, 3, 7, 8, 9, 10]]
     with pytest.raises(IndexError, match="index 3 is out of range for an axis of size 3"):

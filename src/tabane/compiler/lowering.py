@@ -169,7 +169,7 @@ class _Lowering:
             wanted = [x for i, x in enumerate(wanted) if i < node.params["carries"] or self.layout.uses[x]]
             body = giving_only(node.params["body"], tuple(x.params["index"] for x in wanted))
             node = scan(*node.operands, **node.params | {"body": body})
-        if node.primitive in (ir.check_index, scan):
+        if node.primitive in (ir.check_index, ir.largest, scan):
             operands = list(map(self._contiguous, node.operands))
             results = [self._home(x, lambda view: view.is_contiguous) for x in wanted]
         else:

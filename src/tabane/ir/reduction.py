@@ -139,3 +139,13 @@ cumsum: Primitive = _along_axis(
 )
 cumprod: Primitive = _along_axis("cumprod", _running(np.multiply), _cumprod_gradient)
 argsort = _along_axis("argsort", lambda x, axis: np.argsort(x.astype(widened(x.dtype)), axis, "stable"), returns=int64)
+
+
+# The positions of the k largest along the last axis, best first and ties by position. The keys are int32 or int64.
+largest: Primitive = Primitive(
+    "largest",
+    infer=lambda keys, k: Type((*keys.shape[:-1], k), int64),
+    reference=lambda keys, k: np.argsort(~keys, -1, "stable")[..., :k],
+    batch=lambda size, batched, keys, k: largest(keys, k=k),
+    heavy=True,
+)

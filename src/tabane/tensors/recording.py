@@ -60,7 +60,8 @@ def record(operation: Operation, operands: Sequence[Value], modes: Modes) -> lis
     call.serial = next(serials)
     call.kept = None
     outputs = []
-    call.outputs = references = []
+    references: list[Callable[[], Value | None]] = []
+    call.outputs = references
     for kind in operation.kinds:
         value = Value()
         value.kind = kind

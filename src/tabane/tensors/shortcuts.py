@@ -67,9 +67,8 @@ class _Writer:
             self.operands.append(name)
         elif cls is np.ndarray:
             kind = next(self._values).kind
-            self.require(
-                f"type({name}) is {self.name(cls)} and {name}.shape == {x.shape} and {name}.dtype is {self.name(x.dtype)}"
-            )
+            self.require(f"type({name}) is {self.name(cls)} and {name}.shape == {x.shape}")
+            self.require(f"{name}.dtype is {self.name(x.dtype)}")
             self.operands.append(f"{self.name(upload)}({name}, {self.name(kind)})")
         elif cls is int or cls is float:
             self.require(f"type({name}) is {cls.__name__}" + f" and {-(1 << 63)} <= {name} < {1 << 63}" * (cls is int))

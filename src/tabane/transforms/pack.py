@@ -47,6 +47,8 @@ def _operand_axes(node: Node, axis: int, length: int) -> Sequence[int | None] | 
         return None if node.params["axis"] == axis else [axis] * len(operands)
     if isinstance(primitive, ir.Reduction):
         return None if axis in node.params["axes"] else [axis]
+    if primitive is ir.largest:
+        return None if axis == node.ndim - 1 else [axis]
     if primitive is ir.transpose:
         return [node.params["axes"][axis]]
     if primitive is ir.reshape:

@@ -33,7 +33,7 @@ for name in sys.argv[2:]:
     conformance.check_views(name, "cpu")
 print("done")
 """
-NAMES = "add cast select reduce_sum reduce_max matmul attention attention_gradient gather scatter check_index concat"
+NAMES = "add cast select reduce_sum reduce_max matmul attention attention_gradient gather scatter check_index largest"
 
 
 @pytest.mark.parametrize("side", ["before", "after"])

@@ -20,6 +20,7 @@ from tabane.devices.cpu.kernels.indexing import check_launch, scatter_launch
 from tabane.devices.cpu.kernels.loop import loop_launch
 from tabane.devices.cpu.kernels.product import product_launch
 from tabane.devices.cpu.kernels.scan import ScanBody, scan_launch
+from tabane.devices.cpu.kernels.selection import selection_launch
 from tabane.devices.cpu.launches import SCRATCH_HEADER, Code, Launch, Word
 from tabane.devices.cpu.pool import Pool
 from tabane.devices.cpu.runner import (
@@ -75,6 +76,8 @@ def _launch_of(kernel: Kernel, machine: Machine) -> Launch | None:
     node = kernel.node
     if node.primitive in (ir.attention, ir.attention_gradient):
         return attention_launch(kernel)
+    if node.primitive is ir.largest:
+        return selection_launch(kernel)
     if node.primitive is ir.scatter:
         return scatter_launch(kernel, machine.pool.threads)
     if node.primitive is scan and (body := _scan_body(node, machine).as_scan_body(node.operands[1].shape[0])):

@@ -84,9 +84,10 @@ class Term(NamedTuple):
 
 
 def _tasks(launch: Entry) -> Value:
-    tasks: Value = ceil_divide(launch.rows, launch.row_block) * ceil_divide(launch.columns, launch.column_block)
-    tasks *= launch.number
-    return tasks
+    down: Value = ceil_divide(launch.rows, launch.row_block)
+    across: Value = ceil_divide(launch.columns, launch.column_block)
+    number: Value = launch.number
+    return number * down * across
 
 
 def _pause(spins: Variable) -> None:

@@ -34,7 +34,9 @@ def _run_forward(calls: Sequence[Call], roots: Sequence[Value]) -> Batch | None:
 def propagated_in_a_batch(calls: Sequence[Call], cotangents: dict[Value, Value]) -> Batch | None:
     """Does what `tape.propagate` does, if the calls are worth batching."""
     roots = list(cotangents)
-    if not may_batch(calls) or any(root.owner or root.call not in reversed(calls) for root in roots):
+    if not may_batch(calls) or any(
+        root.owner or not any(call is root.call for call in reversed(calls)) for root in roots
+    ):
         return None
     try:
         batch = _already_run(calls, roots) or _run_forward(calls, roots)

@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tabane import ir
 from tabane.ir import Node
 from tabane.ir.errors import ShapeError
-from tabane.ir.types import Shape
+from tabane.ir.types import FLOATS, Shape, float64, int32, int64, uint64, widened
 from tabane.tensors.core import Axes, Tensor
 from tabane.tensors.functions.arguments import along, integer, optional_axis, refuse_positional
 from tabane.tensors.functions.indexing import along_axis
 from tabane.tensors.functions.patterns import flipped
 from tabane.tensors.functions.reductions import in_float32, reduced
 from tabane.tensors.recording import apply, apply_many, wrap
+
+_FEW = 128  # up to so many of the best are picked out; more are found by sorting
 
 
 def _order(x: Node, axis: int, descending: bool) -> Node:
@@ -49,11 +53,25 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
+def _keys(x: Node) -> Node:
+    """Signed integers in the same order as `x`."""
+    if x.dtype not in FLOATS:
+        return x.astype(int64) ^ np.iinfo(int64).min if x.dtype == uint64 else x.astype(int64)
+    x = x.astype(widened(x.dtype))
+    bits = ir.bitcast(x + 0.0, dtype=int64 if x.dtype == float64 else int32)  # the sum makes -0.0 the same as 0.0
+    top = np.iinfo(bits.dtype).max
+    return ir.where(ir.is_nan(x), top, ir.where(bits < 0, bits ^ top, bits))
+
+
 def _topk(x: Node, k: int, axis: int, largest: bool) -> list[Node]:
     x, axis = along("topk", x, axis)
     if not 0 <= k <= x.shape[axis]:
         raise ShapeError(f"topk needs k from 0 to {x.shape[axis]}, got {k} for axis {axis} of shape {x.shape}.")
-    indices = ir.slice(_order(x, axis, largest), axis=axis, start=0, count=k, step=1)
+    if k > _FEW:
+        indices = ir.slice(_order(x, axis, largest), axis=axis, start=0, count=k, step=1)
+    else:
+        keys = ir.moveaxis(_keys(x), axis, x.ndim - 1)
+        indices = ir.moveaxis(ir.largest(keys if largest else ~keys, k=k), x.ndim - 1, axis)
     return [along_axis(x, indices, axis), indices]
 
 
