@@ -1,5 +1,7 @@
 """`tb.scan` against a Python loop."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -148,3 +150,13 @@ def test_a_bad_index_inside_the_loop_raises():
 def test_errors(step, xs, error, message):
     with pytest.raises(error, match=message):
         tb.scan(step, tb.zeros(2), xs)
+
+
+def test_a_repeated_scan_is_not_planned_again(monkeypatch):
+    def run():
+        return tb.scan(lambda h, x: (tb.tanh(h + x), None), tb.zeros(3), tb.ones((4, 3)))[0].sum().item()
+
+    expected = run()
+    gc.collect()
+    monkeypatch.setattr("tabane.tensors.scan.scanned", None)
+    assert run() == expected

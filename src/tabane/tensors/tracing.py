@@ -10,6 +10,7 @@ from typing import Any
 from tabane import ir
 from tabane.ir import Node, Program
 from tabane.ir.types import FLOATS
+from tabane.runtime.cache import Cache
 from tabane.tensors.graph import Call, Value, by_serial, serials
 from tabane.tensors.modes import changed
 from tabane.tensors.numbers import NumberLog
@@ -33,6 +34,8 @@ class Trace:
 
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 current_trace = _trace.get
+# What is derived from a Program lives only as long as it does, and `vmap` and `scan` lift theirs anew on every call.
+_recent: Cache[Program, None] = Cache(256)
 
 
 @contextmanager
@@ -81,4 +84,6 @@ def lift(
         for reference, node in zip((*call.outputs, *call.residuals), call.operation.program(*operands)):
             if (output := reference()) is not None:
                 nodes.setdefault(output, node)
-    return Program.between([nodes[x] for x in (*inputs, *captured)], [nodes[x] for x in outputs]), captured
+    program = Program.between([nodes[x] for x in (*inputs, *captured)], [nodes[x] for x in outputs])
+    _recent.put(program, None)
+    return program, captured

@@ -30,6 +30,7 @@ SMALL_GRAPH = 256  # calls; up to here, looking a structure up is quicker than s
 _HIGHEST_THRESHOLD = 1_000_000
 _operation = operator.attrgetter("operation")
 _family = operator.attrgetter("traits.family")
+_is_bound_by_weights = operator.attrgetter("traits.is_bound_by_weights")
 _device = operator.attrgetter("device")
 _batches = operator.attrgetter("batches")
 _wanted = operator.attrgetter("wanted")
@@ -38,9 +39,9 @@ _data = operator.attrgetter("data")
 
 def may_batch(calls: Sequence[Call]) -> bool:
     """A quick test that most graphs of a fixed shape fail."""
-    if len(calls) < FEWEST_CALLS:
-        return False
     operations = set(map(_operation, calls))
+    if len(calls) < FEWEST_CALLS and not all(map(_is_bound_by_weights, operations)):
+        return False
     if 2 * len(set(map(_family, operations))) > len(calls):
         return False
     return all(map(_batches, operations)) and len(set(map(id, map(_device, operations)))) == 1

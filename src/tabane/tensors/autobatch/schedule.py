@@ -11,10 +11,9 @@ import numpy as np
 
 from tabane.ir.types import Array, int64
 from tabane.tensors.autobatch.arrays import CallArrays, starts_of
-from tabane.tensors.autobatch.traits import FLOAT
+from tabane.tensors.autobatch.traits import FLOAT, LARGE_OPERAND
 
 _LARGE_CALL = 4 << 20  # bytes: it fills the machine alone, and collecting its operands would only cost
-_LARGE_OPERAND = 256 << 10
 _ANCHOR, _NEUTRAL = -1, -2  # as depths: a call on nothing deeper is the same for every example
 _owner = operator.attrgetter("owner")
 
@@ -71,7 +70,7 @@ class Schedule:
         self._arrays = arrays
         self.anchors = np.zeros(len(arrays.nbytes), bool)
         weights = np.fromiter(map(_is_weight, map(_owner, arrays.values[arrays.buffers])), bool, len(arrays.buffers))
-        self.anchors[arrays.buffers] = weights | (arrays.nbytes[arrays.buffers] >= _LARGE_OPERAND)
+        self.anchors[arrays.buffers] = weights | (arrays.nbytes[arrays.buffers] >= LARGE_OPERAND)
         self.same_as = np.arange(len(arrays.nbytes))
         depths, kept = self._depths(arrays.buffers[weights], taped)
         self.sources = self.same_as[arrays.sources]

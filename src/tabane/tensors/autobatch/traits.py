@@ -12,6 +12,7 @@ from tabane.ir.types import bool_, float64, int64
 if TYPE_CHECKING:
     from tabane.tensors.operations import Operation
 
+LARGE_OPERAND = 256 << 10  # bytes
 BUFFER, INTEGER, FLOAT, BOOL = range(4)
 NUMBER_DTYPES = {INTEGER: int64, FLOAT: float64, BOOL: bool_}
 _CODES = {dtype: code for code, dtype in NUMBER_DTYPES.items()}
@@ -36,10 +37,11 @@ class Traits:
     Attributes:
         family: equal for calls that may be able to run together, whatever their sizes. It is a hash, so the grouping
             checks what it suggests.
+        is_bound_by_weights: even two such calls gain from running together, since the weights are then read once.
         outputs, operands: one integer for each, holding its bytes, its code and whether a gradient flows through it.
     """
 
-    __slots__ = ("family", "joins", "operands", "outputs")
+    __slots__ = ("family", "is_bound_by_weights", "joins", "operands", "outputs")
 
     def __init__(self, operation: Operation) -> None:
         program, kinds = operation.program, operation.operands
@@ -49,6 +51,7 @@ class Traits:
             kind.type.nbytes << 3 | (BUFFER if kind.device else _CODES[kind.dtype]) << 1 | operation.wanted >> i & 1
             for i, kind in enumerate(kinds)
         ]
+        self.is_bound_by_weights = operation.heavy and any(kind.type.nbytes >= LARGE_OPERAND for kind in kinds)
         if self.joins:
             outline: list[object] = [operation.kinds[0].dtype.name, len(operation.kinds[0].type.shape)]
         else:
