@@ -12,7 +12,7 @@ from tabane.compiler.views import Storage
 from tabane.ir import check_index
 from tabane.ir.types import Shape
 
-_LARGEST_KERNEL = 160  # subexpressions; past this, registers spill and compilation is slow
+_LARGEST_KERNEL = 320  # subexpressions; past this, registers spill and compilation is slow
 _NEIGHBOURS = 4
 
 
@@ -71,7 +71,9 @@ def _absorb(kernel: Kernel, loop: Loop) -> bool:
 class Schedule:
     """Kernels in the order in which they run."""
 
-    def __init__(self, donated: Collection[Storage]) -> None:
+    def __init__(self, donated: Collection[Storage], repeats: bool) -> None:
+        """A Program that `repeats` many times a step is worth fusing even where loops share no memory."""
+        self._repeats = repeats
         self.kernels: list[Kernel] = []
         self._donated = donated
         self._last_write: dict[Storage | None, int] = {}
@@ -84,6 +86,8 @@ class Schedule:
             earliest = max(self._last_write.get(view.storage, -1) for view in reads + writes)
             streamed = [view.storage for view in reads if view.footprint == kernel.size]
             candidates = {earliest, *(i for storage in streamed for i in self._readers[storage][-_NEIGHBOURS:])}
+            if self._repeats:
+                candidates.add(at - 1)
             if is_output:  # an update goes after every reader of the old value, so that it can overwrite it
                 readers = (i for storage in streamed if storage in self._donated for i in self._readers[storage])
                 earliest = max(earliest, max(readers, default=-1))

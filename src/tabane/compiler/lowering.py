@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,10 +45,10 @@ def _movement(node: Node) -> Callable[[View], View | None] | None:
 
 
 class _Lowering:
-    def __init__(self, program: Program, donated: Collection[int]) -> None:
+    def __init__(self, program: Program, convention: Convention) -> None:
         self.layout = Layout(program)
         self.inputs = [Storage(x.type.nbytes) for x in program.inputs]
-        self.schedule = Schedule({self.inputs[i] for i in donated})
+        self.schedule = Schedule({self.inputs[i] for i in convention.donated}, convention.placed)
         self.values = {x: load(View.dense(storage, x.type)) for x, storage in zip(program.inputs, self.inputs)}
         self.outputs = set(program.outputs)
         for node in program.nodes:
@@ -181,7 +181,7 @@ class _Lowering:
 
 
 def lower(program: Program, convention: Convention) -> Lowered:
-    lowering = _Lowering(program, convention.donated)
+    lowering = _Lowering(program, convention)
     numbers = set(lowering.inputs[len(lowering.inputs) - convention.numbers :])
 
     def is_whole_buffer(view: View) -> bool:

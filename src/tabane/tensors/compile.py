@@ -28,6 +28,10 @@ _SHORTCUTS = 4
 _HOT = 32  # calls by the general path, after which a trace gets a shortcut
 
 
+def _shape_of(x: Any) -> Any:
+    return x._value.kind.shape if isinstance(x, Tensor) else x.shape if type(x) is np.ndarray else None
+
+
 def _flatten(items: Iterable[Any], key: list[Any], values: list[Value], numbers: list[Any]) -> None:
     """Sorts arguments into the signature, the operands, and the numbers, which may turn out to be either."""
     for x in items:
@@ -80,7 +84,9 @@ def compile(function: _Function | None = None, *, atomic: bool = False) -> Any:
         return functools.partial(compile, atomic=atomic)
     traces: Cache[tuple[Any, ...], list[Variant]] = Cache(256)
 
-    shortcuts: list[Shortcut] = []
+    # By the shape of the argument at `telling`, once calls have been seen to differ in it.
+    shortcuts: Cache[Any, list[Shortcut]] = Cache(256)
+    telling: int | None = None
 
     def forget(key: tuple[Any, ...]) -> None:
         traces.pop(key, None)
@@ -97,9 +103,17 @@ def compile(function: _Function | None = None, *, atomic: bool = False) -> Any:
         traces.put(key, [variant, *traces.get(key, ())][:_VARIANTS])
         return variant
 
+    def offer(shortcut: Shortcut, shape: Any, args: tuple[Any, ...]) -> None:
+        nonlocal telling
+        others = [other for other in shortcuts.get(shape, ()) if other is not shortcut]
+        if others and telling is None:
+            telling = next((i for i, x in enumerate(args) if isinstance(x, Tensor | np.ndarray)), None)
+        shortcuts.put(shape, [shortcut, *others[: _SHORTCUTS - 1]])
+
     def compiled(*args: Any, **kwargs: Any) -> Any:
         modes = current_modes()
-        for shortcut in shortcuts:
+        shape = None if telling is None or len(args) <= telling else _shape_of(args[telling])
+        for shortcut in shortcuts.get(shape, ()):
             if (result := shortcut(args, kwargs, modes)) is not MISS:
                 return result
         parts: list[Any] = [modes]
@@ -121,8 +135,8 @@ def compile(function: _Function | None = None, *, atomic: bool = False) -> Any:
         variant.uses += 1
         if not variant.uses % _HOT and variant.operation and not modes.tracing:
             variant.shortcut = variant.shortcut or shortcut_to(variant, args, kwargs, values, modes)
-            if variant.shortcut and variant.shortcut not in shortcuts:
-                shortcuts[:] = [variant.shortcut, *shortcuts[: _SHORTCUTS - 1]]
+            if variant.shortcut:
+                offer(variant.shortcut, shape, args)
         return variant.call(values, numbers, modes)
 
     def locked(*args: Any, **kwargs: Any) -> Any:

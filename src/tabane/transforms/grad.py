@@ -138,6 +138,10 @@ def pull_back(
     return [found.get(i) for i in range(len(inputs))]
 
 
+def _unshaped(node: Node) -> Node:
+    return node.operands[0] if node.primitive is ir.reshape else node
+
+
 @per_program
 def with_residuals(program: Program, wanted: int, carries: int = 0) -> Program:
     """The Program with more outputs: what its gradient reads of heavy primitives' results and products' operands.
@@ -147,7 +151,9 @@ def with_residuals(program: Program, wanted: int, carries: int = 0) -> Program:
     worth_keeping = set(program.inputs[:carries])
     for node in program.nodes:
         assert node.primitive is not None
-        if node.primitive.heavy:
+        if node.primitive is ir.add and any(_unshaped(x) in worth_keeping for x in node.operands):
+            worth_keeping.add(node)  # a sum of products is kept in place of its terms
+        elif node.primitive.heavy:
             worth_keeping.update(node.results or [node])
             for operand in () if isinstance(node.primitive, ir.Reduction) else node.operands:
                 while operand.primitive in _VIEWS:
