@@ -334,3 +334,12 @@ def test_the_profile_names_what_did_not_batch():
     (first, *_) = assert_invisible(unpackable, sentences(range(2, 12))).unbatched
     assert first.origin.endswith(f"test_autobatch.py:{unpackable.__code__.co_firstlineno + 2}")
     assert "lengths differ" in first.reason
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_slice_may_leave_a_single_row(is_compiled):
+    def example(p, ids):
+        x = embedded(p, ids)
+        return tb.concat([x[:1], x[1:] * x[:-1]])
+
+    assert_invisible(tb.compile(example) if is_compiled else example, list(map(np.array, sentences([2, 3, 5, 2] * 2))))

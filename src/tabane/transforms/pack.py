@@ -120,7 +120,8 @@ class Packer:
         if node.operands and not node.results and (axes := _operand_axes(node, axis, length)):
             return self._row_wise(node, segments, axis, axes)
         index = segments.table("positions")
-        if node.primitive is ir.slice and slab[axis] == 1 and node.params["axis"] == axis:
+        is_piece = node.primitive is ir.slice and node.operands[0] not in self.ragged
+        if is_piece and slab[axis] == 1 and node.params["axis"] == axis:
             node, index = (
                 node.operands[0],
                 index * node.params["step"] + segments.per_row(self.number(node.params["start"])),
