@@ -338,3 +338,11 @@ def test_a_bad_host_index_raises_on_every_call():
         lookup(x, good)
         with pytest.raises(IndexError, match="size 3"):
             lookup(x, bad)
+
+
+def test_grad_inside_may_use_an_argument_that_requires_a_gradient():
+    slope = tb.compile(lambda x, scale: tb.grad(lambda x: (x * x * scale).sum())(x))
+    scale = tb.tensor([3.0, 4.0], requires_grad=True)
+    found = slope(tb.tensor([1.0, 2.0]), scale)
+    found.sum().backward()
+    assert (found.tolist(), scale.grad.tolist()) == ([6, 16], [2, 4])

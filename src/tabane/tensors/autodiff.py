@@ -41,6 +41,11 @@ def _leading_to(calls: Sequence[Call], watched: Sequence[Value]) -> tuple[list[C
     return found, masks
 
 
+def _was_released(x: Value, start: int) -> bool:
+    """For a value at which the tape since `start` begins. With neither a call nor data, it is a trace's argument."""
+    return x.owner is None and (x.call.serial > start if x.call else x.data is not None)
+
+
 def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`function(*primals)` and its pullback, from cotangents of the result to a tuple of those of `primals`.
 
@@ -74,7 +79,7 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
                 cotangents[root] = (wrap(cotangents[root]) + wrap(seed))._value if root in cotangents else seed
         with lock:
             calls, starts = history(list(cotangents), start)
-            if any(x.owner is None and x not in watched and (not x.call or x.call.serial > start) for x in starts):
+            if any(x not in watched and _was_released(x, start) for x in starts):
                 raise released_error()
             calls, masks = _leading_to(calls, watched)
             propagate(calls, cotangents, masks, taped)
