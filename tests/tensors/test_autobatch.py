@@ -339,7 +339,19 @@ def test_the_profile_names_what_did_not_batch():
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_slice_may_leave_a_single_row(is_compiled):
     def example(p, ids):
-        x = embedded(p, ids)
+        x = F.embedding(ids, p["table"])
         return tb.concat([x[:1], x[1:] * x[:-1]])
 
     assert_invisible(tb.compile(example) if is_compiled else example, list(map(np.array, sentences([2, 3, 5, 2] * 2))))
+
+
+@pytest.mark.parametrize("read_first", [False, True])
+@pytest.mark.parametrize("cell", [lambda x, y: (x * 2, y * 3), lambda x, y: (tb.where(y > 0, x, x * 2),)])
+def test_work_that_no_gradient_reaches_is_left_out(device, cell, read_first):
+    used, unused, cell = nn.Parameter([1.0, 2.0]), nn.Parameter([1.0, 2.0]), tb.compile(cell)
+    scales = [tb.tensor(-1.0 - i) for i in range(10)]
+    loss = tb.stack([cell(used * x, tb.sqrt(used * x * unused))[0].sum() for x in scales]).sum()
+    if read_first:
+        loss.item()
+    loss.backward()
+    assert (used.grad.tolist(), unused.grad) == ([-110, -110], None)

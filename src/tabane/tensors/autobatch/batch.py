@@ -125,6 +125,10 @@ class Batch:
         set_all(values[held], "data", buffers)
         set_all(values[held[~arrays.flows[held]]], "call", itertools.repeat(None))
 
+    def is_all_reached_from(self, root: Value) -> bool:
+        """A batch that was scheduled without roots has assumed so."""
+        return self._schedule.reached_from(np.array([_position(self.calls, self._arrays, root)]))[1]
+
     def backward(self, seeds: dict[Value, Value]) -> list[tuple[Value, Value]]:
         """From some outputs' cotangents, which are computed, those of the values at which the taped calls start."""
         arrays, schedule, memory = self._arrays, self._schedule, self._memory
@@ -158,7 +162,7 @@ class Batch:
 
         found = []
         for at, entry, buffer in zip(starts.tolist(), firsts[starts].tolist(), results):
-            if at not in memory.unwritten:
+            if schedule.seeded[at] and at not in memory.unwritten:
                 call = arrays.consumers[entry]
                 value = self.calls[call].operands[entry - arrays.first_operand[call]]
                 found.append((value, new_value(value.kind.but(tracked=False), buffer)))

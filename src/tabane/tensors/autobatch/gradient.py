@@ -16,8 +16,9 @@ _unbatched: Cache[Structure, None] = Cache(256)
 def _already_run(calls: Sequence[Call], roots: Sequence[Value]) -> Batch | None:
     """The batch that a read of the loss ran, if its taped calls are just these."""
     batch = flush.take_last_batch()
-    is_same = batch and len(roots) == 1 and list(itertools.compress(batch.calls, batch.taped.tolist())) == calls
-    return batch if is_same else None
+    if not batch or len(roots) != 1 or list(itertools.compress(batch.calls, batch.taped.tolist())) != calls:
+        return None
+    return batch if batch.is_all_reached_from(roots[0]) else None
 
 
 def _run_forward(calls: Sequence[Call], roots: Sequence[Value]) -> Batch | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
+import itertools
 import operator
 from collections import defaultdict
 from typing import Any
@@ -75,11 +77,31 @@ class Schedule:
         self.same_as = np.arange(len(arrays.nbytes))
         depths, kept = self._depths(arrays.buffers[weights], taped)
         self.sources = self.same_as[arrays.sources]
-        self.seeded = np.zeros(len(arrays.nbytes), bool)
-        self.seeded[self.sources[arrays.flows[arrays.output_count :] & taped[arrays.consumers]]] = True
-        self.seeded[self.same_as[roots]] = True
+        self._wanted = arrays.flows[arrays.output_count :] & (taped & kept)[arrays.consumers]
+        self._uses = np.bincount(self.sources[self._wanted], minlength=len(arrays.nbytes))
+        self.seeded = (self.reached_from(roots)[0] if len(roots) else self._uses) > 0
         self.classes = self._classes(taped)
         self.groups = self._merged(depths, np.flatnonzero(kept))
+
+    def reached_from(self, roots: Array) -> tuple[Array, bool]:
+        """How many cotangents each position gets, and whether every wanted operand passes one on.
+
+        One does not if it feeds only outputs that are unused, or only a comparison.
+        """
+        arrays, uses, outputs = self._arrays, self._uses.copy(), slice(self._arrays.output_count)
+        uses[self.same_as[roots]] += 1
+        unused = np.flatnonzero(arrays.flows[outputs] & (uses[outputs] == 0))
+        waiting, cut = arrays.makers[unused[self.same_as[unused] == unused]].tolist(), set[int]()
+        for call in waiting:
+            reaches, first = arrays.traits[arrays.operation_of[call]].reaches, int(arrays.first_output[call])
+            mask = functools.reduce(operator.or_, itertools.compress(reaches, uses[first : first + len(reaches)]), 0)
+            for i, entry in enumerate(range(*arrays.first_operand[call : call + 2])):
+                if not mask >> i & 1 and self._wanted[entry] and entry not in cut:
+                    cut.add(entry)
+                    uses[at := self.sources[entry]] -= 1
+                    if not uses[at] and at < arrays.output_count:
+                        waiting.append(arrays.makers[at])
+        return uses, not cut
 
     def _depths(self, weights: Array, taped: Array) -> tuple[Array, Array]:
         """Each call's depth, and whether it is not a repeat."""

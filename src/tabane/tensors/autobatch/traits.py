@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from tabane import ir
 from tabane.ir import Program
 from tabane.ir.types import bool_, float64, int64
+from tabane.transforms.grad import dependence
 
 if TYPE_CHECKING:
     from tabane.tensors.operations import Operation
@@ -37,9 +38,10 @@ class Traits:
         family: equal for calls that may be able to run together, whatever their sizes. It is a hash, so the grouping
             checks what it suggests.
         outputs, operands: one integer for each, holding its bytes, its code and whether a gradient flows through it.
+        reaches: for each output, the operands that its gradient flows to, as a bit mask.
     """
 
-    __slots__ = ("family", "joins", "operands", "outputs")
+    __slots__ = ("family", "joins", "operands", "outputs", "reaches")
 
     def __init__(self, operation: Operation) -> None:
         program, kinds = operation.program, operation.operands
@@ -49,6 +51,7 @@ class Traits:
             kind.type.nbytes << 3 | (BUFFER if kind.device else _CODES[kind.dtype]) << 1 | operation.wanted >> i & 1
             for i, kind in enumerate(kinds)
         ]
+        self.reaches = dependence(program)[: len(operation.kinds)]
         if self.joins:
             outline: list[object] = [operation.kinds[0].dtype.name, len(operation.kinds[0].type.shape)]
         else:
