@@ -355,3 +355,25 @@ def test_work_that_no_gradient_reaches_is_left_out(device, cell, read_first):
         loss.item()
     loss.backward()
     assert (used.grad.tolist(), unused.grad) == ([-110, -110], None)
+
+
+@pytest.mark.parametrize("read_first", [False, True])
+@pytest.mark.parametrize("whole", [False, True])
+def test_second_gradients_go_through_what_a_compiled_call_saved(whole, read_first):
+    def results():
+        w = nn.Parameter(INITIAL["w"])
+        score = tb.compile(lambda x, w: tb.sin(tb.tanh(x @ w) @ w).sum())
+        xs = [tb.tensor(x) for x in INITIAL["places"][:12]]
+        if whole:
+            slopes = tb.grad(lambda xs: tb.stack([score(x, w) for x in xs]).sum())(xs)
+        else:
+            slopes = [tb.grad(score)(x, w) for x in xs]
+        penalty = tb.stack([(x * x).sum() for x in slopes]).sum()
+        if read_first:
+            penalty.item()
+        penalty.backward()
+        return w.grad.numpy()
+
+    with tb.device("reference"), tb.eager():
+        expected = results()
+    np.testing.assert_allclose(results(), expected, 2e-4, 2e-4)

@@ -33,6 +33,7 @@ _family = operator.attrgetter("traits.family")
 _device = operator.attrgetter("device")
 _batches = operator.attrgetter("batches")
 _wanted = operator.attrgetter("wanted")
+_residuals = operator.attrgetter("residuals")
 _data = operator.attrgetter("data")
 
 
@@ -43,7 +44,10 @@ def may_batch(calls: Sequence[Call]) -> bool:
     operations = set(map(_operation, calls))
     if 2 * len(set(map(_family, operations))) > len(calls):
         return False
-    return all(map(_batches, operations)) and len(set(map(id, map(_device, operations)))) == 1
+    if not all(map(_batches, operations)) or len(set(map(id, map(_device, operations)))) > 1:
+        return False
+    # A recorded gradient reads residuals as Values. A batch neither stores those nor takes cotangents for them.
+    return not any(map(operator.call, itertools.chain.from_iterable(map(_residuals, calls))))
 
 
 def _position(calls: Sequence[Call], arrays: CallArrays, output: Value) -> int:
