@@ -334,3 +334,74 @@ def test_the_profile_names_what_did_not_batch():
     (first, *_) = assert_invisible(unpackable, sentences(range(2, 12))).unbatched
     assert first.origin.endswith(f"test_autobatch.py:{unpackable.__code__.co_firstlineno + 2}")
     assert "lengths differ" in first.reason
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_slice_may_leave_a_single_row(is_compiled):
+    def example(p, ids):
+        x = F.embedding(ids, p["table"])
+        return tb.concat([x[:1], x[1:] * x[:-1]])
+
+    assert_invisible(tb.compile(example) if is_compiled else example, list(map(np.array, sentences([2, 3, 5, 2] * 2))))
+
+
+@pytest.mark.parametrize("read_first", [False, True])
+@pytest.mark.parametrize("cell", [lambda x, y: (x * 2, y * 3), lambda x, y: (tb.where(y > 0, x, x * 2),)])
+def test_work_that_no_gradient_reaches_is_left_out(device, cell, read_first):
+    used, unused, cell = nn.Parameter([1.0, 2.0]), nn.Parameter([1.0, 2.0]), tb.compile(cell)
+    scales = [tb.tensor(-1.0 - i) for i in range(10)]
+    loss = tb.stack([cell(used * x, tb.sqrt(used * x * unused))[0].sum() for x in scales]).sum()
+    if read_first:
+        loss.item()
+    loss.backward()
+    assert (used.grad.tolist(), unused.grad) == ([-110, -110], None)
+
+
+@pytest.mark.parametrize("read_first", [False, True])
+@pytest.mark.parametrize("whole", [False, True])
+def test_second_gradients_go_through_what_a_compiled_call_saved(whole, read_first):
+    def results():
+        w = nn.Parameter(INITIAL["w"])
+        score = tb.compile(lambda x, w: tb.sin(tb.tanh(x @ w) @ w).sum())
+        xs = [tb.tensor(x) for x in INITIAL["places"][:12]]
+        if whole:
+            slopes = tb.grad(lambda xs: tb.stack([score(x, w) for x in xs]).sum())(xs)
+        else:
+            slopes = [tb.grad(score)(x, w) for x in xs]
+        penalty = tb.stack([(x * x).sum() for x in slopes]).sum()
+        if read_first:
+            penalty.item()
+        penalty.backward()
+        return w.grad.numpy()
+
+    with tb.device("reference"), tb.eager():
+        expected = results()
+    np.testing.assert_allclose(results(), expected, 2e-4, 2e-4)
+
+
+@pytest.mark.parametrize("read_first", [False, True])
+def test_pythons_sum_is_one_sum(read_first):
+    def run(total):
+        weight = nn.Parameter([0.5, -0.25])
+        with tb.profile() as profile:
+            loss = total([tb.tanh(weight * tb.tensor([i * 0.01, 1.0])).sum() for i in range(200)]) * 2
+            if read_first:
+                loss.item()
+            loss.backward()
+            return [loss.item(), *weight.grad.tolist()], profile
+
+    (found, chained), (expected, stacked) = run(sum), run(lambda losses: tb.stack(losses).sum())
+    np.testing.assert_allclose(found, expected, 1e-5)
+    assert chained.launches <= stacked.launches + 15
+
+
+def test_partial_sums_that_are_used_stay_right():
+    x, partial, total = nn.Parameter(1.0), {}, tb.tensor(0.0)
+    for i in range(60):
+        with tb.no_grad() if i == 12 else tb.enable_grad():
+            total = total + x * i
+        if i % 25 == 24:
+            partial[i] = total
+    (total + partial[24]).backward()
+    assert (total.item(), partial[24].item(), partial[49].item()) == (1770, 300, 1225)
+    assert x.grad.item() == sum(range(13, 60)) + sum(range(13, 25))

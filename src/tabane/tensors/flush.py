@@ -16,6 +16,7 @@ from tabane.runtime.buffers import pool
 from tabane.runtime.cache import Cache
 from tabane.runtime.queue import queue
 from tabane.tensors.autobatch.batch import FEWEST_CALLS, SMALL_GRAPH, Batch, may_batch
+from tabane.tensors.autobatch.chains import shortened
 from tabane.tensors.graph import Call, Structure, Value, by_serial, live_outputs, lock, structure_of
 from tabane.tensors.regions import UNREFERENCED, Plan, Region
 
@@ -153,7 +154,9 @@ def evaluate(values: Iterable[Value]) -> None:
     """Computes `values`, and whatever else is held among the results of the calls that they need."""
     global _flushed_at
     with lock:
-        calls = _pending_calls(values)
+        calls = _pending_calls(values := list(values))
+        if shortened(calls):
+            calls = _pending_calls(values)
         if calls and len(backlog) - _flushed_at >= max(2 * len(calls), FEWEST_CALLS):
             together = _with_siblings(calls)
             if len(together) > len(calls) and _ran_as_batch(together):

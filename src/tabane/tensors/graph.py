@@ -65,7 +65,7 @@ class Call:
     operands: tuple[Value, ...]
     outputs: list[Callable[[], Value | None]]
     residuals: Sequence[Callable[[], Value | None]]
-    serial: int
+    serial: float
     kept: dict[int, Any] | None
     origin: str
 

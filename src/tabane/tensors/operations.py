@@ -100,7 +100,8 @@ class Operation:
         self.no_residuals = (nobody,) * len(self.residual_kinds)
         self.heavy = any(node.primitive and node.primitive.heavy for node in program.nodes)
         self.checks, self.computes_indices = _host_checks(program, operands)
-        self.batches, self.traits = batches, Traits(self)
+        self.batches = batches
+        self.traits = Traits(self)
         self.untaped = Operation(program, operands, kinds, device, 0, batches) if wanted else self
 
 

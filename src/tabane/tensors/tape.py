@@ -13,6 +13,7 @@ from tabane.ir import Node, Program
 from tabane.runtime.cache import Cache
 from tabane.tensors.anomaly import call_by_call
 from tabane.tensors.autobatch.batch import Batch
+from tabane.tensors.autobatch.chains import shortened
 from tabane.tensors.autobatch.gradient import propagated_in_a_batch
 from tabane.tensors.flush import REGION_CALLS
 from tabane.tensors.graph import (
@@ -39,7 +40,7 @@ def history(roots: Iterable[Value], after: int = -1) -> tuple[list[Call], list[V
     """The taped calls since serial `after` that `roots` depend on, and the tracked values at which those start."""
     calls: dict[Call, None] = {}
     starts: dict[Value, None] = {}
-    queue = list(roots)
+    queue = list(roots := list(roots))
     for value in queue:
         if value.kind.tracked:
             call = value.call
@@ -48,7 +49,9 @@ def history(roots: Iterable[Value], after: int = -1) -> tuple[list[Call], list[V
             elif call not in calls:
                 calls[call] = None
                 queue += call.operands
-    return sorted(calls, key=by_serial), list(starts)
+    ordered = sorted(calls, key=by_serial)
+    queue.clear()  # `shortened` counts references
+    return history(roots, after) if shortened(ordered) else (ordered, list(starts))
 
 
 class _Gradient:

@@ -34,6 +34,7 @@ _is_bound_by_weights = operator.attrgetter("traits.is_bound_by_weights")
 _device = operator.attrgetter("device")
 _batches = operator.attrgetter("batches")
 _wanted = operator.attrgetter("wanted")
+_residuals = operator.attrgetter("residuals")
 _data = operator.attrgetter("data")
 
 
@@ -44,7 +45,11 @@ def may_batch(calls: Sequence[Call]) -> bool:
         return False
     if 2 * len(set(map(_family, operations))) > len(calls):
         return False
-    return all(map(_batches, operations)) and len(set(map(id, map(_device, operations)))) == 1
+    if not all(map(_batches, operations)) or len(set(map(id, map(_device, operations)))) > 1:
+        return False
+    # A recorded gradient reads residuals as Values. A batch neither stores those nor takes cotangents for them.
+    revived = [each for each in map(_residuals, calls) if type(each) is list]
+    return not any(map(operator.call, itertools.chain.from_iterable(revived)))
 
 
 def _position(calls: Sequence[Call], arrays: CallArrays, output: Value) -> int:
@@ -126,6 +131,10 @@ class Batch:
         set_all(values[held], "data", buffers)
         set_all(values[held[~arrays.flows[held]]], "call", itertools.repeat(None))
 
+    def is_all_reached_from(self, root: Value) -> bool:
+        """A batch that was scheduled without roots has assumed so."""
+        return self._schedule.reached_from(np.array([_position(self.calls, self._arrays, root)]))[1]
+
     def backward(self, seeds: dict[Value, Value]) -> list[tuple[Value, Value]]:
         """From some outputs' cotangents, which are computed, those of the values at which the taped calls start."""
         arrays, schedule, memory = self._arrays, self._schedule, self._memory
@@ -159,7 +168,7 @@ class Batch:
 
         found = []
         for at, entry, buffer in zip(starts.tolist(), firsts[starts].tolist(), results):
-            if at not in memory.unwritten:
+            if schedule.seeded[at] and at not in memory.unwritten:
                 call = arrays.consumers[entry]
                 value = self.calls[call].operands[entry - arrays.first_operand[call]]
                 found.append((value, new_value(value.kind.but(tracked=False), buffer)))

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from tabane import ir
 from tabane.ir import Program
-from tabane.ir.types import bool_, float64, int64
+from tabane.ir.types import FLOATS, bool_, float64, int64
+from tabane.transforms.grad import dependence
 
 if TYPE_CHECKING:
     from tabane.tensors.operations import Operation
@@ -32,6 +33,12 @@ def _only_joins(program: Program) -> bool:
     return tuple(map(source, whole.operands if is_leading else [whole])) == program.inputs
 
 
+def _only_adds(program: Program) -> bool:
+    (total, *others) = program.outputs
+    is_small_float = total.dtype in FLOATS and total.type.nbytes <= 4096
+    return not others and total.primitive is ir.add and total.operands == program.inputs and is_small_float
+
+
 class Traits:
     """
     Attributes:
@@ -39,9 +46,10 @@ class Traits:
             checks what it suggests.
         is_bound_by_weights: even two such calls gain from running together, since the weights are then read once.
         outputs, operands: one integer for each, holding its bytes, its code and whether a gradient flows through it.
+        reaches: for each output, the operands that its gradient flows to, as a bit mask.
     """
 
-    __slots__ = ("family", "is_bound_by_weights", "joins", "operands", "outputs")
+    __slots__ = ("adds", "family", "is_bound_by_weights", "joins", "operands", "outputs", "reaches")
 
     def __init__(self, operation: Operation) -> None:
         program, kinds = operation.program, operation.operands
@@ -52,6 +60,8 @@ class Traits:
             for i, kind in enumerate(kinds)
         ]
         self.is_bound_by_weights = operation.heavy and any(kind.type.nbytes >= LARGE_OPERAND for kind in kinds)
+        self.reaches = dependence(program)[: len(operation.kinds)]
+        self.adds = operation.batches and _only_adds(program) and all(kind.device for kind in kinds)
         if self.joins:
             outline: list[object] = [operation.kinds[0].dtype.name, len(operation.kinds[0].type.shape)]
         else:
