@@ -32,7 +32,7 @@ from tabane.ir.types import int32, int64, uint8
 
 WORTH_SHARING = 12_000  # cycles
 _CHUNKS_PER_THREAD = 16
-_SPINS = 1 << 16  # a few milliseconds: longer than Python takes between two steps
+_SPINS = 1 << 21  # some tens of milliseconds: longer than Python takes to record a batch of examples
 _SPINS_PER_YIELD = 256
 _VICTIMS = 4
 
