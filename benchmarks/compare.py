@@ -17,13 +17,13 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 FIXED = ("mlp", "charlstm", "resnet", "gpt", "llama")
-DYNAMIC = ("treelstm", "tagger")
+DYNAMIC = ("treelstm", "tagger", "sentences", "beam")
 PASSED_ON = ("data", "hidden", "size", "seconds")
 PEERS = {
     "torch": ("on_torch.py", DYNAMIC + FIXED),
     "torch-compile": ("on_torch.py", ("mlp", "resnet", "gpt", "llama")),
     "jax": ("on_jax.py", FIXED),
-    "dynet": ("on_dynet.py", DYNAMIC),
+    "dynet": ("on_dynet.py", ("treelstm", "tagger")),
 }
 
 

@@ -20,6 +20,10 @@ class Tree:
     children: tuple["Tree", ...] = ()
 
 
+def _cut(tokens: np.ndarray, lengths: np.ndarray) -> list[list[int]]:
+    return [part.tolist() for part in np.split(tokens, lengths.cumsum()[:-1])]
+
+
 class Real:
     label = "real"
 
@@ -82,6 +86,12 @@ class Real:
         words, tokens = np.unique(text, return_inverse=True)
         return tokens, len(words)
 
+    def lines(self) -> tuple[list[list[int]], int]:
+        """The same text, sentence by sentence."""
+        tokens, words = self.words()
+        lines = (self.folder / "ptb/dev.txt").read_text(encoding="utf-8").splitlines()
+        return _cut(tokens, np.array([length for line in lines if (length := len(line.split()))])), words
+
 
 class Synthetic:
     """Has the real data's vocabulary sizes, and the means and spreads of its lengths. Tokens follow Zipf's law."""
@@ -99,7 +109,7 @@ class Synthetic:
         return self.rng.gamma((mean / deviation) ** 2, deviation**2 / mean, count).round().clip(1).astype(int)
 
     def _sequences(self, vocabulary: int, lengths: np.ndarray) -> list[list[int]]:
-        return [part.tolist() for part in np.split(self._tokens(vocabulary, lengths.sum()), lengths.cumsum()[:-1])]
+        return _cut(self._tokens(vocabulary, lengths.sum()), lengths)
 
     def trees(self) -> tuple[list[Tree], int]:
         def grow(words: list[int]) -> Tree:
@@ -127,6 +137,9 @@ class Synthetic:
 
     def words(self) -> tuple[np.ndarray, int]:
         return self._tokens(6_021, 70_000), 6_021
+
+    def lines(self) -> tuple[list[list[int]], int]:
+        return self._sequences(6_021, self._lengths(20.9, 10.0, 3_370)), 6_021
 
 
 Corpora = Real | Synthetic

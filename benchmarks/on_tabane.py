@@ -70,11 +70,10 @@ class Block(nn.Module):
         self.up, self.down = (linear(weights, f"{i}.{name}") for name in ("up", "down"))
 
     def forward(self, x):
-        batch, length, _ = x.shape
         qkv = tb.split(self.qkv(self.norm1(x)), 3, axis=-1)
-        q, k, v = (part.reshape(batch, length, self.heads, -1).swapaxes(1, 2) for part in qkv)
+        q, k, v = (part.reshape(*x.shape[:-1], self.heads, -1).swapaxes(-3, -2) for part in qkv)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.proj(attended.swapaxes(1, 2).reshape(x.shape))
+        x = x + self.proj(attended.swapaxes(-3, -2).reshape(x.shape))
         return x + self.down(F.gelu(self.up(self.norm2(x)), approximate="tanh"))
 
 
@@ -85,8 +84,21 @@ class GPT(Classifier):
         self.blocks = nn.Sequential(*(Block(weights, i, heads) for i in range(layers)))
         self.final = layer_norm(weights, "final")
 
+    def logits(self, ids, positions):
+        return F.linear(self.final(self.blocks(F.embedding(ids, self.embed) + positions)), self.embed)
+
     def forward(self, ids):
-        return F.linear(self.final(self.blocks(F.embedding(ids, self.embed) + self.position)), self.embed)
+        return self.logits(ids, self.position)
+
+
+class SentenceGPT(GPT):
+    @tb.compile
+    def forward(self, ids, targets):
+        return F.cross_entropy(self.logits(ids, self.position[: len(ids)]), targets, reduction="sum")
+
+    def loss(self, lines):
+        losses = [self(np.array(line[:-1]), np.array(line[1:])) for line in lines]
+        return tb.stack(losses).sum() / sum(len(line) - 1 for line in lines)
 
 
 class CharLSTM(Classifier):
@@ -164,11 +176,59 @@ class Tagger(nn.Module):
         return tb.stack([self(sentence) for sentence in sentences]).mean()
 
 
-MODELS = {"mlp": MLP, "gpt": GPT, "charlstm": CharLSTM, "treelstm": TreeLSTM, "tagger": Tagger}
+class BeamSearch(nn.Module):
+    def __init__(self, weights, width, end, limit):
+        super().__init__()
+        self.width, self.end, self.limit = width, end, limit
+        self.embed, self.out = embedding(weights, "embed"), linear(weights, "out")
+        self.lstm = with_lstm_weights(nn.LSTM(*sizes(weights, "lstm")), weights, l0="lstm")
+        self.cell = nn.LSTMCell(*sizes(weights, "lstm"))
+        self.cell.load_state_dict({key.removesuffix("_l0"): x for key, x in self.lstm.state_dict().items()})
+
+    @tb.compile
+    def start(self, context, word):
+        _, (h, c) = self.lstm(self.embed(context))
+        return tb.full((1,), word), tb.zeros(1), h, c
+
+    @tb.compile
+    def extend(self, words, scores, h, c):
+        h, c = self.cell(self.embed(words), (h, c))
+        vocabulary = self.out.out_features
+        only_end = tb.where(tb.arange(vocabulary) == self.end, 0.0, -np.inf)
+        log_p = tb.where((words == self.end)[:, None], only_end, F.log_softmax(self.out(h)))
+        scores, choices = tb.topk((scores[:, None] + log_p).flatten(), self.width)
+        parents = choices // vocabulary
+        return parents, choices % vocabulary, scores, h[parents], c[parents]
+
+    def forward(self, prompt):
+        """The best continuation of one prompt, and its log-probability."""
+        words, scores, h, c = self.start(np.array(prompt[:-1]), prompt[-1])
+        hypotheses = [[]]
+        for _ in range(self.limit):
+            parents, words, scores, h, c = self.extend(words, scores, h, c)
+            hypotheses = [[*hypotheses[parent], word] for parent, word in zip(parents.tolist(), words.tolist())]
+            if hypotheses[0][-1] == self.end:
+                break
+        return hypotheses[0], scores.tolist()[0]
+
+    def total_score(self, prompts):
+        with tb.no_grad():
+            return sum(score for _, score in tb.map(self, prompts))
+
+
+MODELS = {
+    "mlp": MLP,
+    "gpt": GPT,
+    "charlstm": CharLSTM,
+    "treelstm": TreeLSTM,
+    "tagger": Tagger,
+    "sentences": SentenceGPT,
+    "beam": BeamSearch,
+}
 
 
 def make_step(name, workload, mode, bf16):
-    """Returns a function that trains on one batch and gives its loss."""
+    """Returns a function that trains on one batch, or decodes it, and gives its loss."""
     if name not in MODELS:
         raise SystemExit(f"{name} is not supported on Tabane yet; these are: {', '.join(MODELS)}")
     if bf16:
@@ -176,6 +236,8 @@ def make_step(name, workload, mode, bf16):
     if mode == "plain" and name != "treelstm":
         raise SystemExit(f"only treelstm has a plain mode, and {name} does not")
     model = (PlainTreeLSTM if mode == "plain" else MODELS[name])(workload.weights, **workload.config)
+    if name == "beam":
+        return model.total_score
     optimizer = {"adam": optim.Adam, "sgd": optim.SGD}[workload.optimizer](model.parameters(), lr=workload.lr)
 
     def step(batch):

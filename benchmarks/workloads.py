@@ -18,7 +18,7 @@ BATCHES = 24
 class Workload:
     weights: dict[str, np.ndarray]
     batches: list[Any]
-    optimizer: str  # "sgd", or "adam" with betas (0.9, 0.999) and eps 1e-8
+    optimizer: str | None  # "sgd", "adam" with betas (0.9, 0.999) and eps 1e-8, or None if nothing is trained
     lr: float
     config: dict[str, int] = field(default_factory=dict)
 
@@ -47,6 +47,15 @@ def norm(name: str, width: int) -> dict[str, tuple[int, ...]]:
     return {f"{name}.gain": (width,), f"{name}.b": (width,)}
 
 
+def transformer(words: int, positions: int, width: int, layers: int) -> dict[str, tuple[int, ...]]:
+    shapes = {"embed": (words, width), "position": (positions, width)} | norm("final", width)
+    for i in range(layers):
+        shapes |= norm(f"{i}.norm1", width) | linear(f"{i}.qkv", width, 3 * width)
+        shapes |= linear(f"{i}.proj", width, width) | norm(f"{i}.norm2", width)
+        shapes |= linear(f"{i}.up", width, 4 * width) | linear(f"{i}.down", 4 * width, width)
+    return shapes
+
+
 def chunks(items: list[Any], size: int) -> list[Any]:
     return [items[i * size : (i + 1) * size] for i in range(min(BATCHES, len(items) // size))]
 
@@ -72,11 +81,11 @@ def treelstm(data: Corpora, hidden: int = 128, size: int = 32) -> Workload:
 
 def tagger(data: Corpora, hidden: int = 128, size: int = 32) -> Workload:
     """BiLSTM tagger on WikiNER whose words also get a character BiLSTM; the loss averages over sentences."""
-    sentences, words, letters, tags = data.sentences()
+    tagged, words, letters, tags = data.sentences()
     shapes = {"embed": (words, 64), "letter": (letters, 32)} | linear("out", 2 * hidden, tags)
     for way in ("fwd", "bwd"):
         shapes |= lstm(f"char.{way}", 32, 32) | lstm(f"word.{way}", 128, hidden)
-    return Workload(initial(shapes), chunks(sentences, size), "sgd", 0.01)
+    return Workload(initial(shapes), chunks(tagged, size), "sgd", 0.01)
 
 
 def mlp(data: Corpora, hidden: int = 256, size: int = 64) -> Workload:
@@ -107,12 +116,32 @@ def resnet(data: Corpora, hidden: int = 16, size: int = 64) -> Workload:
 
 def gpt(data: Corpora, hidden: int = 128, size: int = 12) -> Workload:
     """Four pre-norm GPT-2 blocks (tanh GELU, tied output) over 64 characters: nanoGPT's CPU size."""
-    shapes = {"embed": (65, hidden), "position": (64, hidden)} | norm("final", hidden)
-    for i in range(4):
-        shapes |= norm(f"{i}.norm1", hidden) | linear(f"{i}.qkv", hidden, 3 * hidden)
-        shapes |= linear(f"{i}.proj", hidden, hidden) | norm(f"{i}.norm2", hidden)
-        shapes |= linear(f"{i}.up", hidden, 4 * hidden) | linear(f"{i}.down", 4 * hidden, hidden)
+    shapes = transformer(65, 64, hidden, 4)
     return Workload(initial(shapes), windows(data.characters(), size, 64), "adam", 1e-3, {"layers": 4, "heads": 4})
+
+
+def sentences(data: Corpora, hidden: int = 256, size: int = 32) -> Workload:
+    """The `gpt` model over whole Penn Treebank sentences, each between two end tokens; the loss is per token."""
+    lines, words = data.lines()
+    shapes = transformer(words + 1, max(map(len, lines)) + 1, hidden, 4)
+    marked = [[words, *line, words] for line in lines]
+    return Workload(initial(shapes), chunks(marked, size), "adam", 1e-3, {"layers": 4, "heads": 4})
+
+
+def beam(data: Corpora, hidden: int = 256, size: int = 32) -> Workload:
+    """Beam search over a fixed LSTM language model, from an end token and the first half of a Penn Treebank sentence.
+
+    A hypothesis that has ended keeps its place and its score. The search stops when the best has ended, or at the step
+    limit. The "loss" is the total log-probability of the best hypotheses.
+    """
+    lines, words = data.lines()
+    weights = initial({"embed": (words + 1, hidden)} | lstm("lstm", hidden, hidden) | linear("out", hidden, words + 1))
+    # Untrained, it would find all words equally likely. This gives it favourites, and searches of varied lengths.
+    weights["embed"] *= hidden**0.5
+    weights["out.w"] *= 25
+    weights["out.b"][words] = 9
+    prompts = [[words, *line[: (len(line) + 1) // 2]] for line in lines]
+    return Workload(weights, chunks(prompts, size), None, 0, {"width": 4, "end": words, "limit": 20})
 
 
 def llama(data: Corpora, hidden: int = 512, size: int = 1) -> Workload:
@@ -134,5 +163,5 @@ def rotary_tables(length: int, width: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {
-    make.__name__: make for make in (treelstm, tagger, mlp, charlstm, resnet, gpt, llama)
+    make.__name__: make for make in (treelstm, tagger, sentences, beam, mlp, charlstm, resnet, gpt, llama)
 }
