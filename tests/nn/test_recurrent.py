@@ -224,8 +224,8 @@ def test_dropout_acts_between_layers_and_only_in_training():
     layer.load_state_dict({name: np.eye(40) * ("ih" in name) for name in layer.state_dict()})
     x = tb.ones((50, 40))
     (output, final), (again, _) = layer(x), layer(x)
-    close(np.unique(output), [0, 4 / 3])
-    assert 0.2 < np.mean(output.numpy() == 0) < 0.3 and len(np.unique(output, axis=0)) == 50
+    close(np.unique(output.numpy()), [0, 4 / 3])
+    assert 0.2 < np.mean(output.numpy() == 0) < 0.3 and len(np.unique(output.numpy(), axis=0)) == 50
     assert (output != again).any()
     all_close(final, [np.ones(40), output[-1]])
     close(layer.eval()(x)[0], x)
