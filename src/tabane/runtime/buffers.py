@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+from collections import deque
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,48 +15,65 @@ from tabane.runtime.queue import queue
 
 ALIGNMENT = 64
 _IDLE_LIMIT = 512 << 20
+_TRIM_EVERY = 16 << 20  # bytes allocated
 
 
 class _Pool:
-    """Freed blocks by size. Reusing one saves its page faults, which cost more than most kernels."""
+    """Freed blocks by size class. Reusing one saves its page faults, which cost more than most kernels.
 
-    __slots__ = ("allocated", "blocks", "idle")
+    A class never holds more than the limit. Their total is brought back under it by `trim`.
+    """
+
+    __slots__ = ("allocated", "blocks", "trim_at")
 
     def __init__(self) -> None:
-        self.blocks: dict[int, list[tuple[Array, int]]] = {}
-        self.idle = 0
+        self.blocks: dict[int, deque[tuple[Array, int]]] = {}
         self.allocated = 0  # a running total, never decreased
+        self.trim_at = 0
+
+    @property
+    def idle(self) -> int:
+        return sum(size * len(free) for size, free in self.blocks.copy().items())
+
+    def trim(self) -> None:
+        """Halves every class until they fit, so that the sizes which are no longer used die out."""
+        self.trim_at = self.allocated + _TRIM_EVERY
+        while self.idle > _IDLE_LIMIT:
+            for free in list(self.blocks.values()):
+                with contextlib.suppress(IndexError):  # another thread took the rest
+                    for _ in range((len(free) + 1) // 2):
+                        free.popleft()
 
 
 pool = _Pool()
 
 
+@lru_cache(4096)
+def _size_class(nbytes: int) -> tuple[int, deque[tuple[Array, int]]]:
+    """The size of the block for `nbytes`, which is at most an eighth or a cache line more, and the idle ones."""
+    size = nbytes + -nbytes % max(1 << nbytes.bit_length() >> 4, ALIGNMENT) or ALIGNMENT
+    if size > _IDLE_LIMIT:
+        return nbytes, deque(maxlen=0)
+    return size, pool.blocks.setdefault(size, deque(maxlen=min(_IDLE_LIMIT // size, 1024)))
+
+
 class Buffer:
     """At least `nbytes` of uninitialised memory. Values share one only when none of them will be overwritten."""
 
-    __slots__ = ("__weakref__", "address", "block", "nbytes")
+    # Python discards what a finalizer raises, even Ctrl-C. So each Buffer's is a built-in, which runs no bytecode.
+    __slots__ = ("__del__", "__weakref__", "address", "block", "nbytes")
 
     def __init__(self, nbytes: int) -> None:
+        size, free = _size_class(nbytes)
         try:
-            self.block, self.address = pool.blocks[nbytes].pop()
-            pool.idle -= nbytes
-        except LookupError:
-            if pool.idle > _IDLE_LIMIT // 2 or len(pool.blocks) > 1024:  # the sizes in use have changed
-                pool.blocks, pool.idle = {}, 0
-            self.block, self.address = aligned_block(nbytes)
+            self.block, self.address = entry = free.pop()
+        except IndexError:
+            self.block, self.address = entry = aligned_block(size)
         self.nbytes = nbytes
+        self.__del__ = partial(free.append, entry)
         pool.allocated += nbytes
-
-    def __del__(self, pool: _Pool = pool, limit: int = _IDLE_LIMIT) -> None:
-        try:
-            nbytes = self.nbytes
-        except AttributeError:  # the allocation failed
-            return
-        if pool.idle + nbytes <= limit:
-            free = pool.blocks.setdefault(nbytes, [])
-            if len(free) < 1024:
-                pool.idle += nbytes
-                free.append((self.block, self.address))
+        if pool.allocated > pool.trim_at:
+            pool.trim()
 
     def view(self, type: Type) -> Array:
         """The contents as an array, which is valid only while the Buffer lives."""
@@ -90,9 +110,21 @@ def array_at(address: int, type: Type) -> Array:
     return np.ndarray(type.shape, type.dtype, memoryview((ctypes.c_char * type.nbytes).from_address(address)))
 
 
+def size_in_words(nbytes: int) -> str:
+    units = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, len(units) - 1)
+    return f"{nbytes / 1024**power:.4g} {units[power]}"
+
+
 def aligned_block(nbytes: int) -> tuple[Array, int]:
     """Fresh memory that starts on a cache line, and its address."""
-    raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+    try:
+        raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+    except (MemoryError, ValueError):  # NumPy raises the second for a size beyond 63 bits
+        raise MemoryError(
+            f"there is not enough memory for another {size_in_words(nbytes)}; "
+            "check the shapes for an unintended broadcast, or use a smaller batch or model."
+        ) from None
     address = raw.ctypes.data
     skip = -address % ALIGNMENT
     return raw[skip : skip + nbytes], address + skip

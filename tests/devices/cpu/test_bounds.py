@@ -8,7 +8,7 @@ import pytest
 
 # Every buffer and the arena lie against a page that faults on any access.
 SCRIPT = """
-import ctypes, mmap, sys
+import collections, ctypes, mmap, sys
 import numpy as np
 from tabane.runtime import buffers
 
@@ -24,6 +24,7 @@ def fenced(nbytes):
 
 import tabane.devices.cpu
 buffers.aligned_block = fenced
+buffers._size_class = lambda nbytes: (nbytes, collections.deque(maxlen=0))  # no slack before the fence
 buffers.Arena._PATIENCE = -1
 
 from support import conformance
