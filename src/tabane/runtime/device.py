@@ -26,7 +26,7 @@ class Executable(Protocol):
         """Puts the work on the device's one ordered queue and hands the output buffers to `commit`.
 
         It is all or nothing, even under Ctrl-C: either no input has changed, or `commit` has run to its end. So
-        `commit` must bear being called twice.
+        `commit` must bear being called twice. One that overwrites inputs sets `queue.settle` while it runs.
         """
 
 

@@ -15,19 +15,27 @@ class Unfinished(NamedTuple):
 
 
 class _Queue:
-    __slots__ = ("_waiting", "unfinished")
+    """
+    Attributes:
+        settle: set while a device is in the midst of a run, for a signal handler that interrupts it. It commits the
+            run if it has finished; if it has not, its inputs are unchanged. The device itself is not free to be used.
+    """
+
+    __slots__ = ("_waiting", "settle", "unfinished")
 
     def __init__(self) -> None:
         self.unfinished: Unfinished | None = None
+        self.settle: Callable[[], object] | None = None
         self._waiting = threading.RLock()
         os.register_at_fork(before=self._hold, after_in_parent=self._release, after_in_child=self._release)
 
     def synchronize(self) -> None:
         """Returns once everything on the queue has run."""
         with self._waiting:
-            if self.unfinished:
-                self.unfinished.finish()
-                self.unfinished = None
+            while unfinished := self.unfinished:
+                unfinished.finish()
+                if self.unfinished is unfinished:  # a signal handler may have left another
+                    self.unfinished = None
 
     def _hold(self) -> None:
         self._waiting.acquire()

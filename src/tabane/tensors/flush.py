@@ -11,6 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable
 
+from tabane.devices import get_device
 from tabane.ir.errors import TraceError
 from tabane.runtime.buffers import pool
 from tabane.runtime.cache import Cache
@@ -31,7 +32,9 @@ _NONES = itertools.repeat(None)
 
 backlog: list[weakref.ref[Call]] = []  # every call recorded since the last sweep, and those that it left pending
 _swept_at = _flushed_at = 0
-_last_batch: list[tuple[Batch, object]] = []
+_last_batch: dict[weakref.ref[Value], Batch] = {}
+# None unless the thread that holds the lock is flushing. Then, the values that this flush must not overwrite.
+_spared: list[Value] | None = None
 
 
 def _pending_calls(values: Iterable[Value]) -> list[Call]:
@@ -62,23 +65,21 @@ def _ran_as_batch(calls: list[Call], structure: Structure, everything: list[Valu
     if batch is None:
         return False
     try:
-        batch.forward(everything, evaluate)
+        batch.forward(everything, _flush)
     except IndexError:  # without batching, only the reads that need that index fail, and with its line
         return False
     _last_batch.clear()
-    if batch.taped[-1] and (result := calls[-1].outputs[0]()):
-        _last_batch.append((batch, weakref.ref(result, _forget_batch)))
+    # After a nested flush the batch may lack the results that were stored there, and so their gradients.
+    if batch.taped[-1] and not _spared and (result := calls[-1].outputs[0]()):
+        _last_batch[weakref.ref(result, _last_batch.pop)] = batch  # a callback in Python could swallow Ctrl-C
     return True
-
-
-def _forget_batch(reference: object) -> None:
-    _last_batch[:] = [entry for entry in _last_batch if entry[1] is not reference]
 
 
 def take_last_batch() -> Batch | None:
     """The batch that last computed a taped result which is still held. It has what a backward pass from there needs."""
-    entries, _last_batch[:] = _last_batch[:], []
-    return entries[0][0] if entries else None
+    batches = list(_last_batch.values())
+    _last_batch.clear()
+    return batches[0] if batches else None
 
 
 def _run_region(calls: list[Call], try_batch: bool = False) -> int:
@@ -107,10 +108,14 @@ def _run_region(calls: list[Call], try_batch: bool = False) -> int:
         split = region.buffer_count
         plan.execute(data[:split], data[split:], functools.partial(plan.commit, calls, values))
     except IndexError as error:
-        indexing = [call for call in calls if call.operation.computes_indices or call.operation.checks]
-        origins = dict.fromkeys(call.origin for call in indexing if hasattr(call, "origin"))
-        raise IndexError(f"{error} The index was computed, and used at {' or '.join(origins)}.") from None
+        raise _with_origins(error, calls) from None
     return len(calls)
+
+
+def _with_origins(error: IndexError, calls: list[Call]) -> IndexError:
+    indexing = [call for call in calls if call.operation.computes_indices or call.operation.checks]
+    origins = dict.fromkeys(call.origin for call in indexing if hasattr(call, "origin"))
+    return IndexError(f"{error} The index was computed, and used at {' or '.join(origins)}.")
 
 
 def _ran_all_as_batch(calls: list[Call]) -> bool:
@@ -144,18 +149,52 @@ def _with_siblings(calls: list[Call]) -> list[Call]:
     return sorted(needed.union(_pending_calls(siblings)), key=by_serial)
 
 
+def _flush(values: Iterable[Value]) -> None:
+    global _flushed_at
+    calls = _pending_calls(values)
+    if calls and len(backlog) - _flushed_at >= max(2 * len(calls), FEWEST_CALLS):
+        together = _with_siblings(calls)
+        if len(together) > len(calls) and _ran_all_as_batch(together):
+            calls.clear()
+        del together
+    _run(calls)
+    _flushed_at = len(backlog)
+
+
+def _flush_nested(values: Iterable[Value]) -> None:
+    """For a signal handler or finalizer that has interrupted a flush, which goes on afterwards.
+
+    It overwrites nothing and stores whatever is live. While the device is in mid-run, `reference` stands in for it.
+    """
+    if queue.settle:
+        queue.settle()
+    if not (calls := _pending_calls(values)[::-1]):
+        return
+    everything = [None if value is None or value.data is not None else value for value in live_outputs(calls)]
+    region = Region(structure_of(calls, everything))
+    picked = region.pick(everything)
+    if _spared is not None:  # the other flush will not see that the results stored here keep their calls on the tape
+        _spared.extend(picked)
+    stand_in = get_device("reference") if queue.settle or region.length < len(calls) else None
+    plan = Plan(region, (True,) * len(region.own_references), stand_in)
+    data, split = tuple(map(_data, picked[region.inputs])), region.buffer_count
+    try:
+        plan.execute(data[:split], data[split:], functools.partial(plan.commit, calls, picked))
+    except IndexError as error:
+        raise _with_origins(error, calls) from None
+
+
 def evaluate(values: Iterable[Value]) -> None:
     """Computes `values`, and whatever else is held among the results of the calls that they need."""
-    global _flushed_at
+    global _spared
     with lock:
-        calls = _pending_calls(values)
-        if calls and len(backlog) - _flushed_at >= max(2 * len(calls), FEWEST_CALLS):
-            together = _with_siblings(calls)
-            if len(together) > len(calls) and _ran_all_as_batch(together):
-                calls.clear()
-            del together
-        _run(calls)
-        _flushed_at = len(backlog)
+        if _spared is not None or queue.settle:
+            return _flush_nested(values)
+        try:
+            _spared = []
+            _flush(values)
+        finally:
+            _spared = None
     if len(backlog) > _STALE_CALLS or pool.allocated - _swept_at > _BACKLOG_BYTES:
         sweep(_STALE_CALLS)
 
@@ -179,15 +218,26 @@ def _pinned_bytes(calls: list[Call]) -> int:
 
 def sweep(call_limit: int) -> None:
     """Forgets dead calls, and runs the live ones if they are too many or pin too much memory."""
-    global _swept_at, _flushed_at
+    global _spared
     with lock:
-        _swept_at, _flushed_at, seen = pool.allocated, 0, len(backlog)
-        calls = [call for reference in backlog[:seen] if (call := reference()) and call.kept is None]
-        call = None
-        if 2 * len(calls) <= call_limit and 2 * _pinned_bytes(calls) <= _BACKLOG_BYTES:
-            backlog[:seen] = map(weakref.ref, calls)
+        if _spared is not None or queue.settle:
             return
-        del backlog[:seen]
-        calls = _pending_calls(filter(None, live_outputs(calls)))
-        with contextlib.suppress(IndexError, MemoryError, TraceError):  # these belong to whoever reads the value
-            _run(calls)
+        try:
+            _spared = []
+            _sweep(call_limit)
+        finally:
+            _spared = None
+
+
+def _sweep(call_limit: int) -> None:
+    global _swept_at, _flushed_at
+    _swept_at, _flushed_at, seen = pool.allocated, 0, len(backlog)
+    calls = [call for reference in backlog[:seen] if (call := reference()) and call.kept is None]
+    call = None
+    if 2 * len(calls) <= call_limit and 2 * _pinned_bytes(calls) <= _BACKLOG_BYTES:
+        backlog[:seen] = map(weakref.ref, calls)
+        return
+    del backlog[:seen]
+    calls = _pending_calls(filter(None, live_outputs(calls)))
+    with contextlib.suppress(IndexError, MemoryError, TraceError):  # these belong to whoever reads the value
+        _run(calls)

@@ -85,7 +85,7 @@ def _choose_stored(wiring: Wiring, held: set[int]) -> tuple[list[int], list[int]
 class Plan:
     """How to run a Region, given which of its values are held from outside."""
 
-    def __init__(self, region: Region, held_flags: tuple[bool, ...]) -> None:
+    def __init__(self, region: Region, held_flags: tuple[bool, ...], device: Device | None = None) -> None:
         wiring = region.wiring
         held = {at for at, flag in zip(wiring.live + region.buffers * 2, held_flags) if flag}
         stored, self.survivors = _choose_stored(wiring, held)
@@ -108,7 +108,8 @@ class Plan:
         order = values + [wiring.outputs[i][index] for i, index in self.residuals]
         donated = frozenset(i for i, at in enumerate(region.buffers) if at not in held)
         program = Program.between(inputs, [nodes[at] for at in order])
-        self.execute = _prepared(program, wiring.operations[0].device, Convention(len(region.numbers), donated))
+        device = device or wiring.operations[0].device
+        self.execute = _prepared(program, device, Convention(len(region.numbers), donated))
 
     def commit(self, calls: Sequence[Call], values: Sequence[Any], results: Sequence[Buffer]) -> None:
         for value, buffer in zip(self.pick_stored(values), results):

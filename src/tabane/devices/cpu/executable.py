@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -40,11 +41,14 @@ class CpuExecutable:
         results = list(map(slots.__getitem__, listed.results))
         if queue.unfinished:
             queue.synchronize()
-        arena, timed = self._arena.reserve(listed.arena_bytes), len(counters.timers)
-        listed.fill(listed.table, 0, 0, timed, 1, listed.table_address, arena, *map(_address, slots), *numbers)
         counters.launches += listed.kernel_count
+        timed = len(counters.timers)
         head = len(listed.launches) if timed else self._head
+        settle = functools.partial(self._settle, slots, results, commit)
         try:
+            listed.table[FINISHED], queue.settle = 0, settle
+            arena = self._arena.reserve(listed.arena_bytes)
+            listed.fill(listed.table, 0, 0, timed, 1, listed.table_address, arena, *map(_address, slots), *numbers)
             if listed.parallel:
                 self._pool.begin()
             listed.run(head)
@@ -52,13 +56,17 @@ class CpuExecutable:
                 queue.unfinished = Unfinished(self._pool.join, list(map(slots.__getitem__, self._late)), (self, slots))
             commit(results)
         except BaseException:
-            queue.unfinished = Unfinished(self._pool.join, slots, self)
-            queue.synchronize()
-            if listed.table[FINISHED]:
-                commit(results)
+            settle()
             raise
         finally:
+            queue.settle = None
             self._pool.end()
+
+    def _settle(self, slots: list[Buffer], results: list[Buffer], commit: Callable[[Sequence[Buffer]], None]) -> None:
+        queue.unfinished = Unfinished(self._pool.join, slots, self)
+        queue.synchronize()
+        if self._list.has_finished:
+            commit(results)
 
 
 def placed_executable(program: Program, machine: Machine) -> PlacedExecutable:
@@ -75,14 +83,18 @@ def placed_executable(program: Program, machine: Machine) -> PlacedExecutable:
         products = (
             [math.prod(lengths[number] for number in numbers) for numbers in listed.products] if listed.products else ()
         )
-        header = 0, len(counters.timers), 1, listed.table_address, reserve(nbytes)
-        listed.fill(listed.table, 0, *header, *addresses, *lengths[: listed.symbols], *products)
         counters.launches += listed.kernel_count
         try:
+            queue.settle = pool.join
+            if queue.unfinished:
+                queue.synchronize()
+            header = 0, len(counters.timers), 1, listed.table_address, reserve(nbytes)
+            listed.fill(listed.table, 0, *header, *addresses, *lengths[: listed.symbols], *products)
             if listed.parallel:
                 pool.begin()
             listed.run(count)
         finally:
+            queue.settle = None
             pool.end()
 
     return run

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 import struct
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +47,7 @@ from tabane.transforms.scan import over_rows, scan
 
 _APART = 128  # bytes between what different threads write
 _SCRATCH = Storage(0)
+_WORK_BETWEEN_PAUSES = 300_000_000  # cycles of each thread: about 100 ms
 
 
 class Machine(NamedTuple):
@@ -148,6 +151,19 @@ class LaunchList:
         temporaries, stride = padded(plan.arena, ALIGNMENT), padded(SCRATCH_HEADER + scratch, _APART)
         self.arena_bytes = temporaries + stride * (threads if self.parallel else 1)
         self._encode(temporaries, stride)
+        self._stops = sorted([*self.library_calls, *self._pauses(convention.donated)], key=operator.itemgetter(0))
+        self._has_stops_left = False
+
+    def _pauses(self, donated: frozenset[int]) -> Iterator[tuple[int, None]]:
+        """After how many launches to let Python see Ctrl-C. Once an input is overwritten, the run must go on."""
+        work = 0
+        for done, (launch, writes) in enumerate(zip(self.launches[:-1], self.writes), 1):
+            if not donated.isdisjoint(writes):
+                return
+            work += typical(launch.work)
+            if work >= _WORK_BETWEEN_PAUSES * self._machine.pool.threads:
+                work = 0
+                yield done, None
 
     def _entry(self, monomial: Monomial) -> int:
         numbers = tuple(symbol.number for symbol in monomial)
@@ -205,13 +221,23 @@ class LaunchList:
         arena, work = (evaluated(size, [examples]) for size in (self.arena_bytes, self.work))
         return ScanBody(self.address, len(self.launches), self.table_address, rows_entry, arena, work)
 
+    @property
+    def has_finished(self) -> bool:
+        """Whether all of the present run is done or left to the pool. Native code knows only of the launches."""
+        return bool(self.table[FINISHED]) and not self._has_stops_left
+
     def run(self, last: int) -> None:
         """Runs the list as its table has it. Launches from `last` on are left to the pool."""
         done = 0
-        for stop, kernel in self.library_calls:
-            self._run_native(done, stop, 0)
-            done, self.table[FINISHED] = stop, 0
-            self._call_library(kernel)
+        if self._stops:
+            self._has_stops_left = True
+            for stop, kernel in self._stops:
+                if stop <= last:
+                    self._run_native(done, stop, 0)
+                    done, self.table[FINISHED] = stop, 0
+                if kernel:
+                    self._call_library(kernel)
+            self._has_stops_left = False
         self._run_native(done, last, last < len(self.launches))
         if counters.timers:
             entries = self._list[len(Header._fields) :][: len(self.launches) * len(Entry._fields)]
