@@ -7,6 +7,7 @@ import pytest
 from support.arrays import close
 
 import tabane as tb
+from tabane.tensors import flush
 from tabane.tensors.variables import Parameter, Variable
 
 
@@ -30,6 +31,11 @@ def next_line():
         (lambda x: x.astype(tb.uint8) + 256, OverflowError, "256 does not fit uint8"),
         (lambda x: x.to("abacus"), tb.DeviceError, "abacus"),
         (lambda x: x.item(), tb.ShapeError, r"\(2, 3\)"),
+        (lambda x: x.sum(-1, True), TypeError, r"x.sum\(-1, keepdims=True\)"),
+        (lambda x: x.mean(-1, True), TypeError, r"x.mean\(-1, keepdims=True\)"),
+        (lambda x: x.prod(0, False), TypeError, r"x.prod\(0, keepdims=False\)"),
+        (lambda x: tb.ones((2**40, 2**40)), tb.ShapeError, r"\(1099511627776, 1099511627776\) would take"),
+        (lambda x: tb.ones((2**29, 1)) + tb.ones(2**29), tb.ShapeError, "would take 1 EiB"),
     ],
 )
 def test_a_mistake_raises_when_it_is_recorded(mistake, error, message):
@@ -125,6 +131,18 @@ def test_training_goes_on_after_a_bad_batch(device):
     step(1)
     close(table, [1, 0, 1])
     assert mean.item() == 1
+
+
+def test_a_memory_error_gives_the_size():
+    with pytest.raises(MemoryError, match="not enough memory for another 256 PiB"):
+        tb.ones((1 << 28, 1 << 28), device="cpu").numpy()
+
+
+def test_the_largest_unread_value_does_not_disturb_other_work():
+    huge, total = tb.ones(2**58 - 1), tb.zeros(1)
+    for _ in range(flush.BACKLOG_CALLS + 10):
+        total = total + 1
+    assert (total.item(), huge.ndim) == (flush.BACKLOG_CALLS + 10, 1)
 
 
 def test_a_value_too_large_to_allocate_raises_and_loses_nothing(device):

@@ -122,6 +122,40 @@ def test_numpy_functions_read_the_value():
     assert np.asarray(x, np.int8).dtype == np.int8
 
 
+@pytest.mark.parametrize(
+    ("function", "replacement"),
+    [
+        (np.sum, "tb.sum"),
+        (np.exp, "tb.exp"),
+        (np.abs, "tb.abs"),
+        (np.linalg.norm, "tb.norm"),
+        (lambda x: np.stack([tb.ones(2), x]), "tb.stack"),
+        (lambda x: np.maximum(tb.ones(2), x), "tb.maximum"),
+        (lambda x: np.multiply(np.ones(2), x), "tb.multiply"),
+        (lambda x: np.average([1, 2], weights=x), "tb. functions"),
+        (lambda x: np.exp(x.astype(tb.bfloat16)), "tb.exp"),
+        (np.add.reduce, "tb. functions"),
+    ],
+)
+def test_numpy_refuses_to_drop_a_gradient(function, replacement):
+    p = Parameter([1.0, 2.0])
+    for attempt in (function, tb.grad(function)):
+        with pytest.raises(tb.GradientError, match=rf"use {replacement},.*\.detach\(\)"):
+            attempt(p)
+    with tb.no_grad():
+        assert_array_equal(function(p), function(p.detach()))
+
+
+def test_numpy_reads_a_tracked_tensor_where_no_gradient_is_lost():
+    p, total = Parameter([1.0, 2.0]), np.zeros(2)
+    assert np.asarray(p).tolist() == [1, 2] and np.zeros_like(p).tolist() == [0, 0]
+    assert (np.argmax(p), np.shape(p), np.greater(p, 1).tolist()) == (1, (2,), [False, True])
+    assert np.allclose(p, [1, 2]) and np.isfinite(p).all()
+    assert type(np.sqrt(p[0].detach())) is np.float32
+    total += p
+    assert total.requires_grad
+
+
 def test_python_protocols():
     x = tb.tensor([1.5, 2.0], tb.bfloat16)
     assert [float(each) for each in x] == x.tolist() == [1.5, 2]

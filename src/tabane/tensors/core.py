@@ -9,17 +9,19 @@ from typing import Any, Never
 
 import numpy as np
 
-from tabane.ir.errors import ShapeError, TraceError
+from tabane.ir.errors import GradientError, ShapeError, TraceError
 from tabane.ir.types import FLOATS, INTEGERS, Array, DType, Shape, widened
 from tabane.runtime.device import Device
 from tabane.runtime.queue import queue
 from tabane.tensors.graph import Value
+from tabane.tensors.modes import current_modes
 from tabane.tensors.tracing import current_trace
 from tabane.tensors.trees import leaves, tree_map
 from tabane.tensors.waiting import compute
 
 Axes = int | Sequence[int] | None
 _DLPACK_CPU = 1
+_READ_NO_ELEMENTS = (np.empty_like, np.ones_like, np.zeros_like)
 
 
 def _instead(name: str, replacement: str) -> property:
@@ -27,6 +29,26 @@ def _instead(name: str, replacement: str) -> property:
         raise AttributeError(f"a Tensor has no .{name}; use {replacement}.")
 
     return property(refuse, refuse)
+
+
+def _keepdims_by_position(name: str, axis: Axes, flag: bool) -> TypeError:
+    return TypeError(
+        f"the argument after {name}'s axis is a dtype, as in NumPy; use x.{name}({axis}, keepdims={flag})."
+    )
+
+
+def _refuse_lost_gradient(name: str, operands: Any, result: Any) -> None:
+    """Raises if NumPy's function `name` has made floats from a tensor whose gradient is being recorded."""
+    if not (current_modes().grad and any(isinstance(x, Tensor) and x.requires_grad for x in leaves(operands))):
+        return
+    dtypes = [np.asarray(x).dtype for x in leaves(result) if isinstance(x, np.ndarray | np.generic | float)]
+    if any(dtype in FLOATS or dtype.kind in "fc" for dtype in dtypes):
+        ours = "abs" if name == "absolute" else name
+        replacement = f"tb.{ours}" if ours in functions.__all__ else "tb. functions"
+        raise GradientError(
+            f"NumPy's {name} got a tensor that requires a gradient, and none can flow through an array; "
+            f"use {replacement}, or pass x.detach() if only the value is wanted."
+        )
 
 
 class Tensor:
@@ -116,8 +138,17 @@ class Tensor:
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
         """NumPy's own functions read the value, and return arrays."""
         eval(args, kwargs)
-        args, kwargs = tree_map(lambda x: np.asarray(x) if isinstance(x, Tensor) else x, (args, kwargs))
-        return getattr(function, "_implementation", function)(*args, **kwargs)
+        arrays, options = tree_map(lambda x: np.asarray(x) if isinstance(x, Tensor) else x, (args, kwargs))
+        result = getattr(function, "_implementation", function)(*arrays, **options)
+        if function not in _READ_NO_ELEMENTS:
+            _refuse_lost_gradient(function.__name__, (args, kwargs), result)
+        return result
+
+    def __array_wrap__(self, array: Array, context: Any = None, return_scalar: bool = False) -> Any:
+        """Sees a ufunc's result. With `__array_ufunc__`, `array + tensor` could not be told from `np.add`."""
+        name, operands = (context[0].__name__, context[1]) if context else ("ufunc", self)
+        _refuse_lost_gradient(name, operands, array)
+        return array[()] if return_scalar else array
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         """Exports a copy, since consumers may write to it. With `copy=False` it shares memory, marked read-only."""
@@ -261,12 +292,18 @@ class Tensor:
         return functions.argsort(self, *positional, axis=axis, descending=descending)
 
     def sum(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        if type(dtype) is bool:
+            raise _keepdims_by_position("sum", axis, dtype)
         return functions.sum(self, axis, dtype, keepdims=keepdims)
 
     def prod(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        if type(dtype) is bool:
+            raise _keepdims_by_position("prod", axis, dtype)
         return functions.prod(self, axis, dtype, keepdims=keepdims)
 
     def mean(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        if type(dtype) is bool:
+            raise _keepdims_by_position("mean", axis, dtype)
         return functions.mean(self, axis, dtype, keepdims=keepdims)
 
     def var(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:

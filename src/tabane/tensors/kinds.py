@@ -5,9 +5,13 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from tabane.ir.errors import ShapeError
 from tabane.ir.types import DType, Shape, Type, bool_, float64, int64
+from tabane.runtime.buffers import size_in_words
 from tabane.runtime.cache import Cache
 from tabane.runtime.device import Device
+
+_TOO_MANY_BYTES = 1 << 60  # batching keeps a size and three flags in one signed word
 
 
 class Kind:
@@ -22,6 +26,11 @@ class Kind:
     def __init__(self, shape: Shape, dtype: DType, device: Device | None, batch: int | None, tracked: bool) -> None:
         self.shape, self.dtype, self.device, self.batch, self.tracked = shape, dtype, device, batch, tracked
         self.type = Type(shape if batch is None else (batch, *shape), dtype)
+        if self.type.nbytes >= _TOO_MANY_BYTES:
+            raise ShapeError(
+                f"a {dtype} tensor of shape {self.type.shape} would take {size_in_words(self.type.nbytes)}, which no "
+                "machine can hold; check the sizes, and look for an unintended broadcast."
+            )
 
     def but(self, **changes: Any) -> Kind:
         fields = {name: getattr(self, name) for name in ("shape", "dtype", "device", "batch", "tracked")}
