@@ -13,6 +13,7 @@ import pytest
 from support.arrays import close, normal
 
 import tabane as tb
+from tabane.ir import program
 from tabane.tensors import graph
 from tabane.tensors.guards import Watched
 from tabane.tensors.modes import current_modes
@@ -168,6 +169,32 @@ def test_a_forked_child_computes_while_the_parent_is_busy(device):
     close(pending, matrix @ matrix, 1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_forked_while_another_thread_traces_can_trace():
+    inside, forked = threading.Event(), threading.Event()
+
+    def stay_in_a_trace():
+        with program._interning:
+            inside.set()
+            forked.wait(TIMEOUT)
+
+    def child():
+        close(tb.broadcast_to(tb.tensor([1.0, 2.0], device="reference"), (77, 2)) * 2, [[2, 4]] * 77)
+
+    tracer, process = (
+        threading.Thread(target=stay_in_a_trace),
+        multiprocessing.get_context("fork").Process(target=child),
+    )
+    tracer.start()
+    inside.wait(TIMEOUT)
+    process.start()
+    forked.set()
+    tracer.join()
+    process.join(TIMEOUT)
+    process.kill()
+    assert process.exitcode == 0
+
+
 PACKAGE = str(Path(tb.__file__).parent)
 
 
@@ -178,8 +205,7 @@ def interrupted(action, point):
 
     def interrupt(frame, event, argument):
         code = frame.f_code
-        # Python itself discards an exception in a finalizer, and no pure-Python context manager survives one.
-        exempt = code.co_name in ("__del__", "__enter__", "__exit__")
+        exempt = code.co_name in ("__enter__", "__exit__")  # no pure-Python context manager survives one there
         eligible = event in ("call", "c_return") and code.co_filename.startswith(PACKAGE) and not exempt
         if eligible and next(points) == point:
             raise KeyboardInterrupt

@@ -8,6 +8,7 @@ from support.arrays import live_bytes, live_calls
 
 import tabane as tb
 from tabane import ir
+from tabane.runtime.buffers import Arena, pool
 from tabane.tensors import flush
 from tabane.tensors.variables import Parameter, Variable
 
@@ -145,3 +146,15 @@ def test_programs_for_ever_new_shapes_are_forgotten():
 
     full = programs_after(range(1, 2500))
     assert programs_after(range(2500, 5000)) < 1.2 * full
+
+
+def test_the_gradient_of_a_loop_over_columns_takes_linear_memory(monkeypatch):
+    reserved, reserve = [], Arena.reserve
+    monkeypatch.setattr(Arena, "reserve", lambda self, nbytes: reserved.append(nbytes) or reserve(self, nbytes))
+    steps, start = 64, pool.allocated
+    z, h = Parameter(tb.zeros((16, steps, 128), device="cpu")), 0
+    for t in range(steps):
+        h = tb.tanh(h + z[:, t])
+    h.sum().backward()
+    assert (z.grad.numpy() == 1).all()
+    assert max(reserved) + pool.allocated - start < 12 * 4 * z.size
