@@ -126,9 +126,11 @@ class Optimizer:
         before = id(witness._value)  # a reference would keep the update from overwriting it
         try:
             update(gradients, coefficients)
-        finally:
+            steps.update(advanced)
+        except BaseException:
             if id(witness._value) != before:  # an interrupt can arrive when the update is complete
                 steps.update(advanced)
+            raise
         return loss
 
     def _fused(self, layout: list[Any]) -> Update:

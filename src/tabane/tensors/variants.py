@@ -15,7 +15,7 @@ from tabane.runtime.counters import counters
 from tabane.tensors.core import Tensor
 from tabane.tensors.flush import evaluate
 from tabane.tensors.forced_copies import CopyWatch
-from tabane.tensors.graph import Value, new_value
+from tabane.tensors.graph import Value, new_value, set_all
 from tabane.tensors.guards import UNBOUND, Guards, cell_contents
 from tabane.tensors.labels import name_function
 from tabane.tensors.modes import Modes
@@ -174,7 +174,7 @@ class Variant:
         try:
             for variable, value in zip(self.assigned, outputs[self.visible :]):
                 value.owner = variable._value.owner
-                variable._value = value
+            set_all(self.assigned, "_value", outputs[self.visible :])  # all at once, even for a signal handler
             evaluate(targets)
         except BaseException:
             if outputs[-1].data is None and (call := outputs[-1].call):
