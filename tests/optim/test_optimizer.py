@@ -88,7 +88,7 @@ def test_an_interrupted_step_counts_only_if_it_was_made(monkeypatch, completed):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("tabane.tensors.compile.evaluate", interrupted)
+        patch.setattr("tabane.tensors.variants.evaluate", interrupted)
         optimizer.step()
     assert optimizer.steps[p] == 1 + completed
     close(p, -1 - completed)

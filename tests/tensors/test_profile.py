@@ -55,6 +55,12 @@ def test_calls_know_their_line_only_while_a_profile_is_open():
     assert not hasattr((x + 1)._value.call, "origin")
 
 
+def test_a_compiled_function_that_is_called_often_still_knows_the_line():
+    x, double = tb.ones(2), tb.compile(lambda x: 2 * x)
+    with tb.profile():
+        assert {double(x)._value.call.origin for _ in range(100)} == {line()}
+
+
 def test_a_bad_index_still_names_only_its_own_line():
     with tb.profile(), pytest.raises(IndexError) as caught:
         index = tb.tensor(1) + 5

@@ -162,6 +162,7 @@ def shortcut_to(
         "except (AttributeError, KeyError, ValueError):",
         "    return MISS",
     ]
-    exec("\n    ".join(["def shortcut(args, kwargs, modes):", *lines, *body]), writer.names)
+    source = "\n    ".join(["def shortcut(args, kwargs, modes):", *lines, *body])
+    exec(compile(source, f"{__file__} (generated)", "exec"), writer.names)  # not to be taken for the user's line
     found: Shortcut = writer.names.pop("shortcut")
     return found
