@@ -13,6 +13,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds shakespeare/input.txt")
     parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--lr", type=float, default=1e-3, help="the peak learning rate (default: nanoGPT's)")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
@@ -22,7 +23,7 @@ def main() -> None:
     recipe = Recipe(
         steps=args.steps,
         batch=12,
-        lr=1e-3,
+        lr=args.lr,
         seed=args.seed,
         warmup=100,
         final_lr_ratio=0.1,

@@ -25,15 +25,17 @@ def train(
     size: Annotated[str, Option(help=f"One of {', '.join(SIZES)}.")] = "small",
     steps: Annotated[int, Option(min=1, help="Optimizer steps.")] = Recipe.steps,
     batch: Annotated[int, Option(min=1, help="Windows of text in each step.")] = Recipe.batch,
-    lr: Annotated[float, Option(help="The peak learning rate.")] = Recipe.lr,
+    lr: Annotated[float | None, Option(help="The peak learning rate.", show_default="0.003 * 128 / width")] = None,
     seed: Annotated[int, Option(min=0, help="Decides the initial weights and the batches.")] = Recipe.seed,
     out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/ and the text's name")] = None,
     save_every: Annotated[int, Option(min=1, help="Steps between checkpoints.")] = 200,
 ) -> None:
     """Train a character-level language model. The same command, run again, resumes."""
-    recipe = Recipe(steps=steps, batch=batch, lr=lr, seed=seed)
     corpus = Corpus.from_files(texts) if texts else Corpus.from_python_docs()
-    trainer = Trainer(GPTConfig.preset(size, len(corpus.vocabulary)), corpus, recipe)
+    config = GPTConfig.preset(size, len(corpus.vocabulary))
+    # Under Adam the best rate falls in proportion to the width.
+    recipe = Recipe(steps=steps, batch=batch, lr=3e-3 * 128 / config.width if lr is None else lr, seed=seed)
+    trainer = Trainer(config, corpus, recipe)
     folder = out or Path("runs", texts[0].stem if texts else "python-docs")
     with Run(folder, trainer, save_every) as run:
         if trainer.finished:
