@@ -30,6 +30,7 @@ from tabane.ir.types import DType
 
 _PACKED_BYTES = 256 << 10  # stays in a core's second-level cache beside the left operand
 _DEEPEST = 1024
+_ALIASING_BYTES = 4096  # lines this far apart compete for few cache sets, so fewer of them stay
 _STRIP = 12  # rows that go from the tile to the body at a time
 _TASK_ROWS = 24
 _FEW_ROWS = 64  # too few to repay packing
@@ -102,7 +103,10 @@ def product_launch(kernel: Loop, target: Target, threads: int) -> Launch:
     dtype, (rows, columns), depth = left.dtype, kernel.shape[-2:], left.shape[-1]
     lanes, matrices = target.lanes(dtype), math.prod(kernel.shape[:-2])
     panel = panel_vectors(target) * lanes
-    depth_block = _evenly(depth, _DEEPEST, 16) if is_fixed(depth) else _DEEPEST // 2
+    deepest = _DEEPEST if is_fixed(depth) else _DEEPEST // 2
+    if is_fixed(stride := left.strides[-1]) and stride * dtype.itemsize % _ALIASING_BYTES == 0:
+        deepest = _DEEPEST // 4
+    depth_block = _evenly(depth, deepest, 16) if is_fixed(depth) else deepest
     widest = _PACKED_BYTES // (depth_block * dtype.itemsize) // panel * panel
     column_block = _evenly(typical(columns), widest, panel)
     # Threads that divide the rows each pack all the columns, which takes enough rows to repay.
@@ -110,7 +114,10 @@ def product_launch(kernel: Loop, target: Target, threads: int) -> Launch:
     if sharers > 1 and rows < sharers * (48 if is_plain and column_block >= columns else 128):
         column_block = min(column_block, _evenly(typical(columns), ceil_divide(typical(columns), 4 * sharers), panel))
     row_block = _TASK_ROWS if is_fixed(depth) and depth <= depth_block else 16 * _TASK_ROWS
-    row_block = _evenly(rows, row_block, _STRIP) if is_fixed(rows) else row_block
+    if is_fixed(rows):
+        down, across = ceil_divide(rows, row_block), typical(matrices) * ceil_divide(typical(columns), column_block)
+        down = round_up(down, threads // math.gcd(threads, across)) if row_block > _TASK_ROWS else down
+        row_block = round_up(ceil_divide(rows, down), _STRIP)
     lead = leading_axes(kernel.shape, kernel.product)
     words: list[Word] = [
         multiply_code(dtype),
