@@ -405,3 +405,17 @@ def test_partial_sums_that_are_used_stay_right():
     (total + partial[24]).backward()
     assert (total.item(), partial[24].item(), partial[49].item()) == (1770, 300, 1225)
     assert x.grad.item() == sum(range(13, 60)) + sum(range(13, 25))
+
+
+def test_a_remembered_schedule_serves_other_values_and_other_weights(device):
+    def round_(w, scales, xs):
+        with tb.no_grad():
+            ys = [tb.tanh(tb.tensor(x) @ (w * scale)) for x, scale in zip(xs, scales)]
+            return tb.stack(ys).numpy()
+
+    rng = np.random.default_rng(1)
+    for make in (tb.tensor, tb.tensor, nn.Parameter, nn.Parameter, nn.Parameter, tb.tensor):
+        for scales in ([2.0] * 12, [2.0, 3.0] * 6):
+            w, xs = rng.normal(size=(WIDTH, WIDTH)), rng.normal(size=(12, WIDTH))
+            expected = np.tanh(xs @ w * np.array(scales)[:, None])
+            np.testing.assert_allclose(round_(make(w), scales, xs), expected, atol=1e-4)

@@ -155,12 +155,12 @@ def _with_siblings(calls: list[Call]) -> list[Call]:
     return sorted(needed.union(_pending_calls(siblings)), key=by_serial)
 
 
-def _flush(values: Iterable[Value]) -> None:
+def _flush(values: Iterable[Value], alone: bool = False) -> None:
     global _flushed_at
     calls = _pending_calls(values := list(values))
     if shortened(calls):
         calls = _pending_calls(values)
-    if calls and len(backlog) - _flushed_at >= max(2 * len(calls), FEWEST_CALLS):
+    if calls and not alone and len(backlog) - _flushed_at >= max(2 * len(calls), FEWEST_CALLS):
         together = _with_siblings(calls)
         if len(together) > len(calls) and _ran_as_batch(together):
             calls.clear()
@@ -192,15 +192,18 @@ def _flush_nested(values: Iterable[Value]) -> None:
         raise _with_origins(error, calls) from None
 
 
-def evaluate(values: Iterable[Value]) -> None:
-    """Computes `values`, and whatever else is held among the results of the calls that they need."""
+def evaluate(values: Iterable[Value], alone: bool = False) -> None:
+    """Computes `values`, and whatever else is held among the results of the calls that they need.
+
+    With `alone`, there is no search for like work of other examples.
+    """
     global _spared
     with lock:
         if _spared is not None or queue.settle:
             return _flush_nested(values)
         try:
             _spared = []
-            _flush(values)
+            _flush(values, alone)
         finally:
             _spared = None
     if len(backlog) > _STALE_CALLS or pool.allocated - _swept_at > _BACKLOG_BYTES:

@@ -20,6 +20,7 @@ from tabane.runtime.queue import queue
 from tabane.tensors.autobatch.arrays import CallArrays, integers
 from tabane.tensors.autobatch.grouping import Grouping
 from tabane.tensors.autobatch.memory import Blocks, Memory, roomy_buffer
+from tabane.tensors.autobatch.recurring import scheduled
 from tabane.tensors.autobatch.runs import ProgramRun
 from tabane.tensors.autobatch.schedule import Schedule
 from tabane.tensors.graph import NOTHING_KEPT, Call, Value, by_serial, new_value, set_all, visible_outputs
@@ -81,9 +82,12 @@ class Batch:
     @staticmethod
     def worth_making(calls: Sequence[Call], roots: Sequence[Value] = ()) -> Batch | None:
         """A batch, if it at least halves the number of calls. Otherwise one fused Program serves them better."""
-        arrays = CallArrays(calls)
-        taped = (integers(map(bool, map(_wanted, arrays.operations))) > 0)[arrays.operation_of]
-        schedule = Schedule(arrays, taped, np.array([_position(calls, arrays, root) for root in roots], int))
+        if len(calls) <= SMALL_GRAPH and not any(map(_wanted, map(_operation, calls))):
+            arrays, schedule = scheduled(calls, taped := np.zeros(len(calls), bool))
+        else:
+            arrays = CallArrays(calls)
+            taped = (integers(map(bool, map(_wanted, arrays.operations))) > 0)[arrays.operation_of]
+            schedule = Schedule(arrays, taped, np.array([_position(calls, arrays, root) for root in roots], int))
         return Batch(calls, arrays, schedule, taped) if 2 * len(schedule.groups) <= len(calls) else None
 
     def forward(self, evaluate: Callable[[list[Value]], None]) -> None:

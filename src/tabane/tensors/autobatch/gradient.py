@@ -45,6 +45,6 @@ def propagated_in_a_batch(calls: Sequence[Call], cotangents: dict[Value, Value])
         return None
     if batch is None:
         return None
-    flush.evaluate(cotangents.values())
+    flush.evaluate(cotangents.values(), alone=True)
     cotangents.update(batch.backward({root: cotangents.pop(root) for root in roots}))
     return batch

@@ -31,6 +31,10 @@ def _is_weight(owner: Any) -> bool:
     return owner is not None and ((holder := owner()) is None or hasattr(holder, "assign"))
 
 
+def weights_among_buffers(arrays: CallArrays) -> Array:
+    return np.fromiter(map(_is_weight, map(_owner, arrays.values[arrays.buffers])), bool, len(arrays.buffers))
+
+
 def _call_depths(made_by: Array, consumers: Array, count: int) -> Array:
     """`made_by` has each operand's call, or from `count` on: data, a weight, a float."""
     depths = [0] * count + [0, _ANCHOR, _NEUTRAL]
@@ -61,6 +65,7 @@ class Schedule:
     """Calls with one family, depth and set of anchors form a group, and groups that can wait for each other merge.
 
     Attributes:
+        weights: for each buffer from outside, whether it is one.
         anchors: for each position, whether it is a weight, or computed from weights alone. Those are never collected
             into rows. Calls on them alone are done once: `same_as` maps the repeats' outputs to the first's.
         classes: for each call, a hash that is equal along a group.
@@ -71,7 +76,7 @@ class Schedule:
         """`taped` marks the calls on the tape, and `roots` are the positions that a backward pass starts from."""
         self._arrays = arrays
         self.anchors = np.zeros(len(arrays.nbytes), bool)
-        weights = np.fromiter(map(_is_weight, map(_owner, arrays.values[arrays.buffers])), bool, len(arrays.buffers))
+        self.weights = weights = weights_among_buffers(arrays)
         self.anchors[arrays.buffers] = weights | (arrays.nbytes[arrays.buffers] >= LARGE_OPERAND)
         self.same_as = np.arange(len(arrays.nbytes))
         depths, kept = self._depths(arrays.buffers[weights], taped)
