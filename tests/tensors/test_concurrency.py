@@ -6,11 +6,11 @@ import multiprocessing
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support.arrays import close, normal
+from support.interrupts import interrupted
 
 import tabane as tb
 from tabane.ir import program
@@ -193,32 +193,6 @@ def test_a_child_forked_while_another_thread_traces_can_trace():
     process.join(TIMEOUT)
     process.kill()
     assert process.exitcode == 0
-
-
-PACKAGE = str(Path(tb.__file__).parent)
-
-
-def interrupted(action, point):
-    """Runs `action` with a KeyboardInterrupt at the given one of the places where Python could deliver a signal: on
-    entering one of the package's functions, or on coming back to it from a built-in. Tells whether that happened."""
-    points = itertools.count()
-
-    def interrupt(frame, event, argument):
-        code = frame.f_code
-        exempt = code.co_name in ("__enter__", "__exit__")  # no pure-Python context manager survives one there
-        eligible = event in ("call", "c_return") and code.co_filename.startswith(PACKAGE) and not exempt
-        if eligible and next(points) == point:
-            raise KeyboardInterrupt
-
-    try:
-        sys.setprofile(interrupt)
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    assert next(points) <= point, "the interrupt was swallowed"
-    return False
 
 
 def lock_is_free():

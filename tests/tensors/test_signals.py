@@ -6,11 +6,11 @@ import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support.arrays import close, normal
+from support.interrupts import ENGINE, PACKAGE, at_every_line, handled
 
 import tabane as tb
 from tabane.devices.cpu import CpuDevice, launch_list
@@ -19,32 +19,6 @@ from tabane.tensors import flush
 from tabane.tensors.variables import Parameter, Variable
 
 LARGE = 1 << 20  # elements: on two threads, an update of so many leaves a tail
-PACKAGE = str(Path(tb.__file__).parent)
-ENGINE = tuple(f"{PACKAGE}/{name}" for name in ("tensors/flush", "tensors/regions", "runtime/", "devices/"))
-
-
-def handled(action, handler, point, files=ENGINE):
-    """Runs `action`, and `handler` before the given one of the lines that it runs in `files`, if there are so many."""
-    points = itertools.count()
-
-    def on_line(frame, event, argument):
-        if event == "line" and next(points) == point:
-            handler()
-        return on_line
-
-    previous = sys.gettrace()
-    try:
-        sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.startswith(files) else None)
-        action()
-    finally:
-        sys.settrace(previous)
-    return next(points) > point
-
-
-def at_every_line(trial, stride=1):
-    """Calls `trial(point)` until it says that there is no such point. Its first runs fill the caches."""
-    trial(-1), trial(-1)
-    assert sum(itertools.takewhile(bool, map(trial, itertools.count(0, stride)))) > 5
 
 
 @pytest.fixture(scope="module")
@@ -220,7 +194,7 @@ class TestLongLaunchLists:
     @pytest.fixture
     def native_calls(self, monkeypatch, request):
         """The launches of each native call, on a device for which any launch is long."""
-        monkeypatch.setattr(launch_list, "_WORK_BETWEEN_PAUSES", 1)
+        monkeypatch.setattr(launch_list, "WORK_BETWEEN_PAUSES", 1)
         device, calls = CpuDevice(request.node.name, threads=1), []
         pool = device._machine.pool
         start = pool.start

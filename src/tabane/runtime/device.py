@@ -10,6 +10,8 @@ from tabane.ir import Program
 from tabane.ir.types import DType
 from tabane.runtime.buffers import Buffer
 
+BLOCK_BYTES = 3 * 8  # a row of the table that `move_blocks` takes
+
 
 class Convention(NamedTuple):
     """How a Program's inputs arrive: buffers first, then Python numbers."""
@@ -54,6 +56,13 @@ class Device(ABC):
     @abstractmethod
     def move_blocks(self, table: int, count: int, adding: DType | None) -> None:
         """Copies blocks of memory, or adds them in order. `table` holds (source, destination, bytes) for each."""
+
+    def put_off(self, work: Callable[[], None], buffers: set[Buffer], uses: object) -> None:
+        """Calls `work`. Its placed runs and moves may be left on the queue, which then holds `buffers` and `uses`.
+
+        Of the memory that they touch, others can reach only `buffers`.
+        """
+        work()
 
     def __repr__(self) -> str:
         return self.name

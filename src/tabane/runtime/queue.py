@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 
 class Unfinished(NamedTuple):
     finish: Callable[[], object]  # returns once the run is over; calling it again is harmless
-    writes: Sequence[object]  # the buffers that cannot be read until then
+    writes: Container[object]  # the buffers that cannot be read until then
     uses: object  # whatever must stay alive until then
+    is_open: bool = False  # the next run may be put behind it; then, `writes` has its only reference to each of those
 
 
 class _Queue:
@@ -21,28 +22,28 @@ class _Queue:
             run if it has finished; if it has not, its inputs are unchanged. The device itself is not free to be used.
     """
 
-    __slots__ = ("_waiting", "settle", "unfinished")
+    __slots__ = ("lock", "settle", "unfinished")
 
     def __init__(self) -> None:
         self.unfinished: Unfinished | None = None
         self.settle: Callable[[], object] | None = None
-        self._waiting = threading.RLock()
+        self.lock = threading.RLock()
         os.register_at_fork(before=self._hold, after_in_parent=self._release, after_in_child=self._release)
 
     def synchronize(self) -> None:
         """Returns once everything on the queue has run."""
-        with self._waiting:
+        with self.lock:
             while unfinished := self.unfinished:
                 unfinished.finish()
                 if self.unfinished is unfinished:  # a signal handler may have left another
                     self.unfinished = None
 
     def _hold(self) -> None:
-        self._waiting.acquire()
+        self.lock.acquire()
         self.synchronize()  # the child has no thread to finish it
 
     def _release(self) -> None:
-        self._waiting.release()
+        self.lock.release()
 
 
 queue = _Queue()

@@ -91,6 +91,15 @@ def take_last_batch() -> Batch | None:
     return batches[0] if batches else None
 
 
+def _references(data: tuple[object, ...]) -> Iterable[int]:
+    """Reference counts without those of the queue, which holds its buffers until its runs are over."""
+    if (unfinished := queue.unfinished) and unfinished.is_open:
+        return list(map(operator.sub, map(sys.getrefcount, data), map(unfinished.writes.__contains__, data)))
+    del unfinished
+    queue.synchronize()
+    return map(sys.getrefcount, data)
+
+
 def _run_region(calls: list[Call], try_batch: bool = False, is_whole: bool = False) -> int:
     """Runs as many of `calls` as make one region, and returns that number."""
     everything = _pending_outputs(calls)
@@ -109,9 +118,7 @@ def _run_region(calls: list[Call], try_batch: bool = False, is_whole: bool = Fal
 
     data = tuple(map(_data, values[region.inputs]))
     counts = [*map(sys.getrefcount, values)][region.counted]
-    if queue.unfinished:  # the last run holds its buffers until it is over
-        queue.synchronize()
-    counts += map(sys.getrefcount, data)
+    counts += _references(data) if queue.unfinished else map(sys.getrefcount, data)
     held = tuple(map(operator.gt, counts, region.own_references))
     plan = region.plans.get(held) or region.plans.put(held, Plan(region, held))
     try:
@@ -195,7 +202,7 @@ def _flush_nested(values: Iterable[Value]) -> None:
 def evaluate(values: Iterable[Value], alone: bool = False) -> None:
     """Computes `values`, and whatever else is held among the results of the calls that they need.
 
-    With `alone`, there is no search for like work of other examples.
+    With `alone`, no other pending work is looked at: neither like work of other examples, nor what has piled up.
     """
     global _spared
     with lock:
@@ -206,7 +213,7 @@ def evaluate(values: Iterable[Value], alone: bool = False) -> None:
             _flush(values, alone)
         finally:
             _spared = None
-    if len(backlog) > _STALE_CALLS or pool.allocated - _swept_at > _BACKLOG_BYTES:
+    if not alone and (len(backlog) > _STALE_CALLS or pool.allocated - _swept_at > _BACKLOG_BYTES):
         sweep(_STALE_CALLS)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import time
 from collections.abc import Callable
@@ -12,12 +13,14 @@ from tabane.devices.cpu.kernels.blocks import generate_mover
 from tabane.devices.cpu.launch_list import Machine
 from tabane.devices.cpu.launches import Code
 from tabane.devices.cpu.pool import Pool
+from tabane.devices.cpu.script import Script
 from tabane.devices.cpu.target import Target, thread_count
 from tabane.ir import Program
 from tabane.ir.types import DType
-from tabane.runtime.buffers import Arena
+from tabane.runtime.buffers import Arena, Buffer
 from tabane.runtime.counters import counters
-from tabane.runtime.device import Convention, Device, Executable, PlacedExecutable
+from tabane.runtime.device import BLOCK_BYTES, Convention, Device, Executable, PlacedExecutable
+from tabane.runtime.queue import queue
 
 
 class CpuDevice(Device):
@@ -28,7 +31,7 @@ class CpuDevice(Device):
         self._target = target or Target.host()
         self._threads = threads or thread_count()
         self._jit = Jit(self._target)
-        self._movers: dict[str, Callable[..., int]] = {}
+        self._movers: dict[DType | None, tuple[Callable[..., int], int]] = {}
 
     @functools.cached_property
     def _machine(self) -> Machine:
@@ -48,14 +51,30 @@ class CpuDevice(Device):
         return placed_executable(program, self._machine)
 
     def move_blocks(self, table: int, count: int, adding: DType | None) -> None:
-        name = "" if adding is None else adding.name
-        if name not in self._movers:
-            self._movers[name] = self._jit.function(Code("move", generate_mover, (adding,)), 2)
+        if adding not in self._movers:
+            mover = self._jit.function(code := Code("move", generate_mover, (adding,)), 2)
+            self._movers[adding] = mover, self._jit.load(code)[0]
+        mover, address = self._movers[adding]
         counters.launches += 1
+        if script := self._machine.script:
+            return script.add_move(address, ctypes.string_at(table, count * BLOCK_BYTES), count)
         start = time.perf_counter() if counters.timers else 0
-        self._movers[name](table, count)
+        mover(table, count)
         if start:
-            counters.time("add rows" if name else "collect rows", time.perf_counter() - start)
+            counters.time("collect rows" if adding is None else "add rows", time.perf_counter() - start)
+
+    def put_off(self, work: Callable[[], None], buffers: set[Buffer], uses: object) -> None:
+        if self._threads == 1 or counters.timers:
+            return work()
+        machine = self._machine
+        script = Script(machine, buffers, uses)
+        try:
+            queue.settle, machine.script = machine.pool.join, script
+            work()
+            script.put_on_queue()
+        finally:
+            queue.settle = machine.script = None
+            machine.pool.join()  # an interrupted `finish` must not outlive the memory
 
 
 open_device = CpuDevice

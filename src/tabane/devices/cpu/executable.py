@@ -7,10 +7,11 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from tabane.devices.cpu.launch_list import LaunchList, Machine
+from tabane.devices.cpu.launch_list import WORK_BETWEEN_PAUSES, LaunchList, Machine
 from tabane.devices.cpu.runner import FINISHED, WORTH_SHARING
+from tabane.devices.cpu.script import Script
 from tabane.ir import Program
-from tabane.ir.lengths import terms_of
+from tabane.ir.lengths import terms_of, typical
 from tabane.runtime.buffers import Buffer
 from tabane.runtime.counters import counters
 from tabane.runtime.device import Convention, PlacedExecutable
@@ -39,10 +40,14 @@ class CpuExecutable:
         listed = self._list
         slots = [*buffers, *map(Buffer, listed.fresh)]
         results = list(map(slots.__getitem__, listed.results))
-        if queue.unfinished:
-            queue.synchronize()
         counters.launches += listed.kernel_count
         timed = len(counters.timers)
+        if queue.unfinished:
+            with queue.lock:
+                script = queue.unfinished.uses if queue.unfinished and queue.unfinished.is_open else None
+                if isinstance(script, Script) and script.machine.pool is self._pool and listed.can_wait and not timed:
+                    return self._follow(script, slots, numbers, functools.partial(commit, results))
+            queue.synchronize()
         head = len(listed.launches) if timed else self._head
         settle = functools.partial(self._settle, slots, results, commit)
         try:
@@ -62,6 +67,31 @@ class CpuExecutable:
             queue.settle = None
             self._pool.end()
 
+    def _follow(
+        self, script: Script, slots: list[Buffer], numbers: Sequence[float], commit: Callable[[], None]
+    ) -> None:
+        """Ends the script with this run, and leaves all of it to the pool."""
+        listed, count = self._list, len(script.steps)
+        table = listed.pack(0, 0, 1, listed.table_address, 0, *map(_address, slots), *numbers)
+
+        def settle() -> None:
+            if len(script.steps) > count:
+                script.start()
+                commit()
+            queue.synchronize()
+
+        try:
+            queue.settle = settle
+            script.buffers.update(slots)
+            script.steps.append(script.step_for(listed, table, listed.arena_bytes))
+            script.start()
+            commit()
+        except BaseException:
+            settle()
+            raise
+        finally:
+            queue.settle = None
+
     def _settle(self, slots: list[Buffer], results: list[Buffer], commit: Callable[[Sequence[Buffer]], None]) -> None:
         queue.unfinished = Unfinished(self._pool.join, slots, self)
         queue.synchronize()
@@ -72,6 +102,7 @@ class CpuExecutable:
 def placed_executable(program: Program, machine: Machine) -> PlacedExecutable:
     listed = LaunchList(program, Convention(0, frozenset(), placed=True), machine)
     pool, reserve, count = machine.pool, machine.arena.reserve, len(listed.launches)
+    work = typical(listed.work)
     needs = [(factor, [symbol.number for symbol in key]) for key, factor in terms_of(listed.arena_bytes).items()]
 
     def run(addresses: Sequence[int], lengths: Sequence[int]) -> None:
@@ -84,6 +115,13 @@ def placed_executable(program: Program, machine: Machine) -> PlacedExecutable:
             [math.prod(lengths[number] for number in numbers) for numbers in listed.products] if listed.products else ()
         )
         counters.launches += listed.kernel_count
+        if script := machine.script:
+            script.work += work
+            if listed.can_wait and script.work < WORK_BETWEEN_PAUSES:
+                table = listed.pack(0, 0, 1, listed.table_address, 0, *addresses, *lengths[: listed.symbols], *products)
+                return script.steps.append(script.step_for(listed, table, nbytes))
+            script.finish()
+        outer = queue.settle
         try:
             queue.settle = pool.join
             if queue.unfinished:
@@ -94,7 +132,7 @@ def placed_executable(program: Program, machine: Machine) -> PlacedExecutable:
                 pool.begin()
             listed.run(count)
         finally:
-            queue.settle = None
+            queue.settle = outer
             pool.end()
 
     return run

@@ -7,7 +7,7 @@ import operator
 import struct
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -36,6 +36,7 @@ from tabane.devices.cpu.runner import (
     Header,
     Term,
 )
+from tabane.devices.cpu.script import Script
 from tabane.devices.cpu.target import Target
 from tabane.ir import Node, Program, per_program
 from tabane.ir.interpreter import with_lengths
@@ -48,16 +49,18 @@ from tabane.transforms.scan import over_rows, scan
 
 _APART = 128  # bytes between what different threads write
 _SCRATCH = Storage(0)
-_WORK_BETWEEN_PAUSES = 300_000_000  # cycles of each thread: about 100 ms
+WORK_BETWEEN_PAUSES = 300_000_000  # cycles of each thread: about 100 ms
 
 
-class Machine(NamedTuple):
+@dataclass(eq=False)
+class Machine:
     """What the launch lists of one device share."""
 
     target: Target
     jit: Jit
     pool: Pool
     arena: Arena
+    script: Script | None = None  # while placed runs are being put off
 
 
 def _scan_body(node: Node, machine: Machine) -> LaunchList:
@@ -96,6 +99,7 @@ class LaunchList:
         results: each output's slot.
         writes: for each launch, the slots that it writes.
         committed: how many launches it takes before the run can no longer fail.
+        can_wait: whether a Script can run it: it cannot fail, and needs no Python.
     """
 
     def __init__(self, program: Program, convention: Convention, machine: Machine) -> None:
@@ -156,6 +160,7 @@ class LaunchList:
         self._encode(temporaries, stride)
         self._stops = sorted([*self.library_calls, *self._pauses(convention.donated)], key=operator.itemgetter(0))
         self._has_stops_left = False
+        self.can_wait = not self.committed and not self._stops
 
     def _pauses(self, donated: frozenset[int]) -> Iterator[tuple[int, None]]:
         """After how many launches to let Python see Ctrl-C. Once an input is overwritten, the run must go on."""
@@ -164,7 +169,7 @@ class LaunchList:
             if not donated.isdisjoint(writes):
                 return
             work += typical(launch.work)
-            if work >= _WORK_BETWEEN_PAUSES * self._machine.pool.threads:
+            if work >= WORK_BETWEEN_PAUSES * self._machine.pool.threads:
                 work = 0
                 yield done, None
 
@@ -206,7 +211,7 @@ class LaunchList:
         self._terms = np.array(terms, np.int64)
         layout = struct.Struct(f"{self._format}{self.symbols + len(self.products)}q")
         self.table = (ctypes.c_int64 * (layout.size // 8))()
-        self.table_address, self.fill = ctypes.addressof(self.table), layout.pack_into
+        self.table_address, self.fill, self.pack = ctypes.addressof(self.table), layout.pack_into, layout.pack
         self.table[ONE] = 1
         header = Header(*words[: len(Header._fields)])
         header = header._replace(table=self.table_address, terms=self._terms.ctypes.data, term_count=len(terms) // 3)

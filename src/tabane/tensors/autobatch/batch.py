@@ -104,18 +104,18 @@ class Batch:
         if not all(map(_data, inputs)):  # a backward pass brings only the taped calls
             evaluate(inputs)
         self._memory = memory = Memory(arrays)
-        memory.keep.append(list(map(_data, inputs)))
+        self._inputs = list(map(_data, inputs))
         for run in runs:
             run.place_results(memory)
         self._results_size = memory.size
         for run in runs:
             run.place_operands(memory)
+        queue.synchronize()  # which also frees the last batch's memory for this one
         memory.keep.append(piece := roomy_buffer(memory.size))
         memory.base = piece.address
         memory.addresses[outputs] = memory.addresses[self._schedule.same_as[outputs]] + memory.base
         for run in runs:
             run.link(memory)
-        queue.synchronize()
         for run, group in self._grouping.steps:
             run.forward(group)
         self._store(values, held)
@@ -166,9 +166,7 @@ class Batch:
             at = schedule.same_as[_position(self.calls, arrays, root)]
             schedule.seeded[at] = True
             Blocks(self._device, [seed.data.address], memory.cotangents[at], arrays.nbytes[at], seed.kind.dtype).move()
-        for run, group in reversed(self._grouping.steps):
-            if self.taped[run.calls[0]]:
-                run.backward(group)
+        self._device.put_off(self._run_backward, {*self._inputs, *results}, (memory.keep, mirror))
 
         found = []
         for at, entry, buffer in zip(starts.tolist(), firsts[starts].tolist(), results):
@@ -177,6 +175,11 @@ class Batch:
                 value = self.calls[call].operands[entry - arrays.first_operand[call]]
                 found.append((value, new_value(value.kind.but(tracked=False), buffer)))
         return found
+
+    def _run_backward(self) -> None:
+        for run, group in reversed(self._grouping.steps):
+            if self.taped[run.calls[0]]:
+                run.backward(group)
 
     def release(self) -> None:
         """Takes the calls off the tape. Only the values that were held can still lead to them."""

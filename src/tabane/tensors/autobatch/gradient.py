@@ -1,4 +1,4 @@
-"""The backward pass of a batch. It runs at once, since its structure will not recur for a plan to be made of it."""
+"""The backward pass of a batch. It is not recorded, since its structure will not recur for a plan to be made of it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from tabane.runtime.cache import Cache
+from tabane.runtime.queue import queue
 from tabane.tensors import flush
 from tabane.tensors.autobatch.batch import SMALL_GRAPH, Batch, may_batch
 from tabane.tensors.graph import Call, Structure, Value, live_outputs, structure_of
@@ -35,9 +36,9 @@ def _run_forward(calls: Sequence[Call], roots: Sequence[Value]) -> Batch | None:
 def propagated_in_a_batch(calls: Sequence[Call], cotangents: dict[Value, Value]) -> Batch | None:
     """Does what `tape.propagate` does, if the calls are worth batching."""
     roots = list(cotangents)
-    if not may_batch(calls) or any(
-        root.owner or not any(call is root.call for call in reversed(calls)) for root in roots
-    ):
+    if queue.settle:  # a signal handler has interrupted a run
+        return None
+    if not may_batch(calls) or [root for root in roots if root.owner or root.call not in reversed(calls)]:
         return None
     try:
         batch = _already_run(calls, roots) or _run_forward(calls, roots)

@@ -9,13 +9,12 @@ import numpy as np
 
 from tabane.ir.types import Array, DType, int64
 from tabane.runtime.buffers import ALIGNMENT, Buffer
-from tabane.runtime.device import Device
+from tabane.runtime.device import BLOCK_BYTES, Device
 from tabane.tensors.autobatch.arrays import CallArrays, integers
 from tabane.tensors.autobatch.traits import NUMBER_DTYPES
 
 _data = operator.attrgetter("data")
 _data_address = operator.attrgetter("data.address")
-_BLOCK_BYTES = 3 * 8
 
 
 def roomy_buffer(nbytes: int) -> Buffer:
@@ -41,7 +40,7 @@ class Blocks:
 
     def move(self, start: int = 0, stop: int | None = None) -> None:
         if count := ((len(self._table) if stop is None else stop) - start) * self._width:
-            self._move(self._address + start * self._width * _BLOCK_BYTES, count, self._adding)
+            self._move(self._address + start * self._width * BLOCK_BYTES, count, self._adding)
 
 
 class Memory:
