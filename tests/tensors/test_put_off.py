@@ -2,11 +2,12 @@
 
 import multiprocessing
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
 from support.arrays import close, normal
-from support.interrupts import at_every_line, handled, interrupted
+from support.interrupts import PACKAGE, at_every_line, handled, interrupted
 
 import tabane as tb
 from tabane import nn, optim
@@ -97,6 +98,44 @@ def test_training_agrees_with_the_reference_and_repeats(recipe):
     for a, b, c in zip(found, again, expected, strict=True):
         np.testing.assert_array_equal(a, b)
         close(a, c, 1e-3)
+
+
+def test_runs_that_cannot_wait_leave_no_copies_of_the_script():
+    layer = nn.Linear(16, 16)
+
+    def peak(depth):
+        def example(h):
+            for _ in range(depth):
+                h = tb.tanh(layer(h) + tb.cumsum(h, 0))
+            return h.sum()
+
+        loss = tb.stack([example(tb.tensor(row)) for row in normal(32, 16)]).sum()
+        loss.item()
+        tracemalloc.start()
+        try:
+            loss.backward()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(20)
+    assert peak(160) < 6 * peak(40)
+
+
+def test_a_thread_that_reads_is_not_taken_for_a_signal_handler():
+    model, asked = Counting(), []
+    model.differentiate()
+    asker = threading.Thread(target=lambda: asked.append(queue.is_interrupted()))
+    own = []
+
+    def handler():
+        own.append(queue.is_interrupted())
+        asker.start()
+        asker.join(0.2)
+
+    assert handled(model.weight.grad.numpy, handler, 5, f"{PACKAGE}/devices/cpu/script")
+    asker.join()
+    assert (own, asked) == ([True], [False])
 
 
 def test_a_handler_sees_whole_steps():

@@ -30,6 +30,13 @@ class _Queue:
         self.lock = threading.RLock()
         os.register_at_fork(before=self._hold, after_in_parent=self._release, after_in_child=self._release)
 
+    def is_interrupted(self) -> bool:
+        """Whether this thread is in the midst of a run. Another, which only reads, sets `settle` under the lock."""
+        if not self.settle:
+            return False
+        with self.lock:
+            return self.settle is not None
+
     def synchronize(self) -> None:
         """Returns once everything on the queue has run."""
         with self.lock:

@@ -206,7 +206,7 @@ def evaluate(values: Iterable[Value], alone: bool = False) -> None:
     """
     global _spared
     with lock:
-        if _spared is not None or queue.settle:
+        if _spared is not None or queue.is_interrupted():
             return _flush_nested(values)
         try:
             _spared = []
@@ -238,7 +238,7 @@ def sweep(call_limit: int) -> None:
     """Forgets dead calls, and runs the live ones if they are too many or pin too much memory."""
     global _spared
     with lock:
-        if _spared is not None or queue.settle:
+        if _spared is not None or queue.is_interrupted():
             return
         try:
             _spared = []

@@ -74,7 +74,7 @@ class CpuDevice(Device):
             script.put_on_queue()
         finally:
             queue.settle = machine.script = None
-            machine.pool.join()  # an interrupted `finish` must not outlive the memory
+            machine.pool.join()  # an interrupted `catch_up` must not outlive the memory
 
 
 open_device = CpuDevice

@@ -120,7 +120,7 @@ def placed_executable(program: Program, machine: Machine) -> PlacedExecutable:
             if listed.can_wait and script.work < WORK_BETWEEN_PAUSES:
                 table = listed.pack(0, 0, 1, listed.table_address, 0, *addresses, *lengths[: listed.symbols], *products)
                 return script.steps.append(script.step_for(listed, table, nbytes))
-            script.finish()
+            script.catch_up()
         outer = queue.settle
         try:
             queue.settle = pool.join

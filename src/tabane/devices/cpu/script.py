@@ -121,4 +121,9 @@ class Script:
     def finish(self) -> None:
         self._submit()
         self.machine.pool.join()
-        self.work = 0
+
+    def catch_up(self) -> None:
+        """Runs the steps so far, and forgets them. Only for a script that is not on the queue yet."""
+        self.finish()
+        del self.steps[:], self._uses[1:]
+        self._words[0] = self.work = 0

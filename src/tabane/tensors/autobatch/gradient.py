@@ -36,7 +36,7 @@ def _run_forward(calls: Sequence[Call], roots: Sequence[Value]) -> Batch | None:
 def propagated_in_a_batch(calls: Sequence[Call], cotangents: dict[Value, Value]) -> Batch | None:
     """Does what `tape.propagate` does, if the calls are worth batching."""
     roots = list(cotangents)
-    if queue.settle:  # a signal handler has interrupted a run
+    if queue.is_interrupted():  # by a signal handler
         return None
     if not may_batch(calls) or [root for root in roots if root.owner or root.call not in reversed(calls)]:
         return None
