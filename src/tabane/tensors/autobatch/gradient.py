@@ -38,7 +38,7 @@ def propagated_in_a_batch(calls: Sequence[Call], cotangents: dict[Value, Value])
     roots = list(cotangents)
     if queue.is_interrupted():  # by a signal handler
         return None
-    if not may_batch(calls) or [root for root in roots if root.owner or root.call not in reversed(calls)]:
+    if not may_batch(calls) or [root for root in roots if root.owner or root.call not in calls]:
         return None
     try:
         batch = _already_run(calls, roots) or _run_forward(calls, roots)
