@@ -39,9 +39,11 @@ def assert_invisible(example, inputs, read_first=False):
         found = [x.numpy() for x in outcome(example, inputs, read_first)]
     with tb.device("reference"), tb.eager():
         expected = [x.numpy() for x in outcome(example, inputs)]
-    for a, b in zip(found, expected, strict=True):
+    put_off = [x.numpy() for x in outcome(example, inputs, read_first)]  # under a profile, nothing is
+    for a, b, c in zip(found, expected, put_off, strict=True):
         assert a.shape == b.shape
         np.testing.assert_allclose(a, b, 2e-4, 2e-5)
+        np.testing.assert_allclose(c, b, 2e-4, 2e-5)
     return profile
 
 
