@@ -8,8 +8,6 @@ from tabane import ir
 from tabane.compiler.views import View
 from tabane.ir import Node, Program
 
-_VIEWS = (ir.reshape, ir.transpose, ir.broadcast, ir.slice)
-
 
 def runs_whole(node: Node) -> bool:
     """Whether a kernel takes the node's operands from memory, instead of computing them as it goes."""
@@ -52,7 +50,7 @@ class Layout:
                     self._propose(node, View.fresh(node.type))
 
     def _need(self, node: Node) -> None:
-        while node.primitive in _VIEWS and (node.primitive is not ir.slice or self.uses[node.operands[0]] > 1):
+        while node.primitive in ir.VIEWS and (node.primitive is not ir.slice or self.uses[node.operands[0]] > 1):
             node = node.operands[0]
         self.stored.add(node)
 
@@ -64,5 +62,5 @@ class Layout:
             else:
                 home = home.transposed(ir.inverse_permutation(node.params["axes"]))
             node = source
-        if home and node.operands and node.primitive not in _VIEWS:
+        if home and node.operands and node.primitive not in ir.VIEWS:
             self.homes.setdefault(node, home)

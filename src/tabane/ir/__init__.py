@@ -43,11 +43,13 @@ from tabane.ir.elementwise import (
 )
 from tabane.ir.indexing import check_index, gather, scatter, scattered, validate_indices
 from tabane.ir.movement import (
+    VIEWS,
     all_batched,
     broadcast,
     broadcast_shapes,
     concat,
     concat_offsets,
+    flipped,
     inverse_permutation,
     moveaxis,
     positions,
@@ -105,6 +107,7 @@ from tabane.ir.transcendental import (
 
 __all__ = [
     "PRIMITIVES",
+    "VIEWS",
     "Elementwise",
     "Node",
     "Primitive",
@@ -149,6 +152,7 @@ __all__ = [
     "exp2",
     "expm1",
     "first_position",
+    "flipped",
     "floor",
     "floor_divide",
     "fma",

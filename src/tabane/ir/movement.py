@@ -150,6 +150,14 @@ slice: Primitive = Primitive(
 )
 
 
+VIEWS = (reshape, transpose, broadcast, slice)  # they change only strides
+
+
+def flipped(x: Node, axis: int) -> Node:
+    size = x.shape[axis]
+    return slice(x, axis=axis, start=size - 1, count=size, step=-1) if size > 1 else x
+
+
 def _unslice_reference(x: Array, axis: int, start: int, size: int, step: int) -> Array:
     out = np.zeros(replaced(x.shape, axis, size), x.dtype)
     out[_window(axis, start, x.shape[axis], step)] = x

@@ -11,7 +11,7 @@ import numpy as np
 
 from tabane.ir.elementwise import Elementwise, add, equal, is_nan, maximum, minimum, multiply, where
 from tabane.ir.errors import ShapeError
-from tabane.ir.movement import broadcast, concat, positions, replaced, slice
+from tabane.ir.movement import broadcast, concat, flipped, positions, replaced, slice
 from tabane.ir.node import Node, Primitive
 from tabane.ir.sources import full
 from tabane.ir.types import FLOATS, INTEGERS, Array, DType, Shape, Type, int64, widened
@@ -73,7 +73,7 @@ def _product_gradient(g: Node, y: Node, x: Node, axes: Shape) -> Node:
     """The product of all the other elements, found without dividing so that zeros are right."""
     for axis in axes:
         before = _shifted(cumprod(x, axis=axis), axis, 1, 1)
-        after = _flipped(_shifted(cumprod(_flipped(x, axis), axis=axis), axis, 1, 1), axis)
+        after = flipped(_shifted(cumprod(flipped(x, axis), axis=axis), axis, 1, 1), axis)
         g = g * before * after
         x = reduce_prod(x, axes=(axis,))
     return g
@@ -96,10 +96,6 @@ reduce_min = _reduction("min", np.minimum, minimum, _highest, _extremum_gradient
 def first_position(x: Node, best: Node, axis: int) -> Node:
     """The first index along `axis` at which `x` is `best` or NaN. The axis stays, with size 1."""
     return reduce_min(where(equal(x, best) | is_nan(x), positions(x.shape, axis), np.iinfo(int64).max), axes=(axis,))
-
-
-def _flipped(x: Node, axis: int) -> Node:
-    return slice(x, axis=axis, start=x.shape[axis] - 1, count=x.shape[axis], step=-1)
 
 
 def _shifted(x: Node, axis: int, by: int, fill: float) -> Node:
@@ -127,15 +123,15 @@ def _running(ufunc: np.ufunc) -> Callable[..., Array]:
 
 def _cumprod_gradient(g: Node, y: Node, x: Node, axis: int) -> list[Node]:
     # Solves total[i] = g[i] + x[i + 1] * total[i + 1] by doubling, which needs no division by a possible zero.
-    total, factor, reach = _flipped(g, axis), _shifted(_flipped(x, axis), axis, 1, 0), 1
+    total, factor, reach = flipped(g, axis), _shifted(flipped(x, axis), axis, 1, 0), 1
     while reach < x.shape[axis]:
         total, factor = total + factor * _shifted(total, axis, reach, 0), factor * _shifted(factor, axis, reach, 0)
         reach *= 2
-    return [_flipped(total, axis) * _shifted(y, axis, 1, 1)]
+    return [flipped(total, axis) * _shifted(y, axis, 1, 1)]
 
 
 cumsum: Primitive = _along_axis(
-    "cumsum", _running(np.add), lambda g, y, x, axis: [_flipped(cumsum(_flipped(g, axis), axis=axis), axis)]
+    "cumsum", _running(np.add), lambda g, y, x, axis: [flipped(cumsum(flipped(g, axis), axis=axis), axis)]
 )
 cumprod: Primitive = _along_axis("cumprod", _running(np.multiply), _cumprod_gradient)
 argsort = _along_axis("argsort", lambda x, axis: np.argsort(x.astype(widened(x.dtype)), axis, "stable"), returns=int64)

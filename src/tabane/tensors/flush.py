@@ -10,6 +10,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from tabane.devices import get_device
 from tabane.ir.errors import TraceError
@@ -121,18 +122,18 @@ def _run_region(calls: list[Call], try_batch: bool = False, is_whole: bool = Fal
     counts += _references(data) if queue.unfinished else map(sys.getrefcount, data)
     held = tuple(map(operator.gt, counts, region.own_references))
     plan = region.plans.get(held) or region.plans.put(held, Plan(region, held))
-    try:
-        split = region.buffer_count
-        plan.execute(data[:split], data[split:], functools.partial(plan.commit, calls, values))
-    except IndexError as error:
-        raise _with_origins(error, calls) from None
+    _execute(region, plan, calls, values, data)
     return len(calls)
 
 
-def _with_origins(error: IndexError, calls: list[Call]) -> IndexError:
-    indexing = [call for call in calls if call.operation.computes_indices or call.operation.checks]
-    origins = dict.fromkeys(call.origin for call in indexing if hasattr(call, "origin"))
-    return IndexError(f"{error} The index was computed, and used at {' or '.join(origins)}.")
+def _execute(region: Region, plan: Plan, calls: list[Call], values: tuple[Value, ...], data: tuple[Any, ...]) -> None:
+    split = region.buffer_count
+    try:
+        plan.execute(data[:split], data[split:], functools.partial(plan.commit, calls, values))
+    except IndexError as error:
+        indexing = [call for call in calls if call.operation.computes_indices or call.operation.checks]
+        origins = dict.fromkeys(call.origin for call in indexing if hasattr(call, "origin"))
+        raise IndexError(f"{error} The index was computed, and used at {' or '.join(origins)}.") from None
 
 
 def _run(calls: list[Call]) -> None:
@@ -192,11 +193,7 @@ def _flush_nested(values: Iterable[Value]) -> None:
         _spared.extend(picked)
     stand_in = get_device("reference") if queue.settle or region.length < len(calls) else None
     plan = Plan(region, (True,) * len(region.own_references), stand_in)
-    data, split = tuple(map(_data, picked[region.inputs])), region.buffer_count
-    try:
-        plan.execute(data[:split], data[split:], functools.partial(plan.commit, calls, picked))
-    except IndexError as error:
-        raise _with_origins(error, calls) from None
+    _execute(region, plan, calls, picked, tuple(map(_data, picked[region.inputs])))
 
 
 def evaluate(values: Iterable[Value], alone: bool = False) -> None:

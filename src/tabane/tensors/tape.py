@@ -115,7 +115,7 @@ def propagate(
     """Moves `cotangents` from the outputs of `calls` to the values at which they start.
 
     `masks` narrows each call's wanted operands. With `grad`, the recorded gradient is itself on the tape. Calls
-    that are worth batching run at once, and their Batch is returned.
+    that are worth batching go straight to the device, and their Batch is returned.
     """
     modes = current_modes()
     if not (grad or modes.tracing or modes.eager) and (batch := propagated_in_a_batch(calls, cotangents)):

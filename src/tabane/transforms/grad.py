@@ -11,7 +11,7 @@ from tabane import ir
 from tabane.ir import Node, Program, per_program
 from tabane.ir.types import FLOATS, widened
 
-_VIEWS = (ir.reshape, ir.transpose, ir.broadcast, ir.slice, ir.cast)
+_VIEWS = (*ir.VIEWS, ir.cast)
 
 
 def _passes_gradient(node: Node) -> bool:
@@ -122,7 +122,7 @@ class Backward(NamedTuple):
 
 
 @per_program
-def _backward(program: Program, wanted: int, seeded: tuple[bool, ...]) -> Backward:
+def backward_of(program: Program, wanted: int, seeded: tuple[bool, ...]) -> Backward:
     seeds = [ir.placeholder(x.type) if has else None for x, has in zip(program.outputs, seeded)]
     found = cotangents_of(program, wanted, seeds)
     given = [*program.inputs, *program.outputs, *filter(None, seeds)]
@@ -133,7 +133,7 @@ def pull_back(
     program: Program, wanted: int, inputs: Sequence[Node], outputs: Sequence[Node], seeds: Sequence[Node | None]
 ) -> list[Node | None]:
     """The cotangents of one call's `wanted` inputs. What is not among its inputs and outputs is recomputed."""
-    backward = _backward(program, wanted, tuple(seed is not None for seed in seeds))
+    backward = backward_of(program, wanted, tuple(seed is not None for seed in seeds))
     found = dict(zip(backward.reached, backward.program(*inputs, *outputs, *filter(None, seeds))))
     return [found.get(i) for i in range(len(inputs))]
 
@@ -171,6 +171,6 @@ def with_residuals(program: Program, wanted: int, carries: int = 0) -> Program:
 @per_program
 def read_by_gradient(program: Program, wanted: int, visible: int) -> tuple[bool, ...]:
     """Which inputs and outputs the gradient of the first `visible` outputs reads."""
-    backward = _backward(program, wanted, tuple(i < visible for i in range(len(program.outputs)))).program
+    backward = backward_of(program, wanted, tuple(i < visible for i in range(len(program.outputs)))).program
     read = {x for node in backward.nodes for x in node.operands} | set(backward.outputs)
     return tuple(x in read for x in backward.inputs[: len(program.inputs) + len(program.outputs)])

@@ -6,7 +6,6 @@ from tabane import ir
 from tabane.ir import Node, Program, per_program
 from tabane.ir.lengths import is_fixed
 
-_VIEWS = (ir.reshape, ir.transpose, ir.broadcast, ir.slice)
 _CACHE_LINE = 64
 _CONFLICTING = 1024  # rows this many bytes apart fall into too few of a cache's sets
 _WORTH_LAYING_OUT = 4096  # elements
@@ -53,7 +52,9 @@ def hoisted(program: Program, steady: tuple[bool, ...]) -> tuple[Program, Progra
             elif left in same and right.shape[-1] == 1 and (padding := _padding(left.mT)) is not None:
                 values[node] = ir.matmul(operands[1].mT, extra(left.mT, padding)).mT  # as batching will turn it
                 continue
-        is_work = node in same and not node.results and node.primitive not in _VIEWS and node.size >= _WORTH_LAYING_OUT
+        is_work = (
+            node in same and not node.results and node.primitive not in ir.VIEWS and node.size >= _WORTH_LAYING_OUT
+        )
         values[node] = extra(node, 0) if is_work else node.rebuilt(tuple(operands))
     outputs = [values[x] for x in program.outputs]
     needed = set(ir.ancestors(outputs))

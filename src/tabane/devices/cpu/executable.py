@@ -72,7 +72,6 @@ class CpuExecutable:
     ) -> None:
         """Ends the script with this run, and leaves all of it to the pool."""
         listed, count = self._list, len(script.steps)
-        table = listed.pack(0, 0, 1, listed.table_address, 0, *map(_address, slots), *numbers)
 
         def settle() -> None:
             if len(script.steps) > count:
@@ -83,7 +82,7 @@ class CpuExecutable:
         try:
             queue.settle = settle
             script.buffers.update(slots)
-            script.steps.append(script.step_for(listed, table, listed.arena_bytes))
+            script.add_run(listed, listed.arena_bytes, *map(_address, slots), *numbers)
             script.start()
             commit()
         except BaseException:
@@ -118,8 +117,7 @@ def placed_executable(program: Program, machine: Machine) -> PlacedExecutable:
         if script := machine.script:
             script.work += work
             if listed.can_wait and script.work < WORK_BETWEEN_PAUSES:
-                table = listed.pack(0, 0, 1, listed.table_address, 0, *addresses, *lengths[: listed.symbols], *products)
-                return script.steps.append(script.step_for(listed, table, nbytes))
+                return script.add_run(listed, nbytes, *addresses, *lengths[: listed.symbols], *products)
             script.catch_up()
         outer = queue.settle
         try:

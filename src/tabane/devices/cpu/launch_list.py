@@ -203,9 +203,9 @@ class LaunchList:
                 self._libraries.append(library)
             elif type(word) is not int:
                 entry, size = self._place(word) if isinstance(word, View) else (None, word)
-                parts = [(self._entry(key), factor) for key, factor in terms_of(size).items()] + [(entry, 1)] * bool(
-                    entry
-                )
+                parts = [(self._entry(key), factor) for key, factor in terms_of(size).items()]
+                if entry:
+                    parts.append((entry, 1))
                 terms += [x for entry, factor in parts for x in Term(entry, factor, 0)]
                 terms[-1], words[i] = self.address + 8 * i, 0
         self._terms = np.array(terms, np.int64)

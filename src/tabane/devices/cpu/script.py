@@ -73,10 +73,12 @@ class Script:
         # The count of bytes done, the table of the list that runs the script, and each thread's scratch memory.
         self._words = np.zeros(LINE * (2 + machine.pool.threads) + FIRST_SLOT, int64)
 
-    def step_for(self, listed: LaunchList, table: bytes, arena_bytes: int) -> bytes:
+    def add_run(self, listed: LaunchList, arena_bytes: int, *words: float) -> None:
+        """`words` are those of its table, from the first slot on. It is added whole, by the last statement."""
+        table = listed.pack(0, 0, 1, listed.table_address, 0, *words)
         self._uses.append(listed)
         self._arena_bytes = max(self._arena_bytes, arena_bytes)
-        return _STEP.pack(len(table), listed.address, 0, 0) + table
+        self.steps.append(_STEP.pack(len(table), listed.address, 0, 0) + table)
 
     def add_move(self, mover: int, table: bytes, blocks: int) -> None:
         self.steps.append(_STEP.pack(len(table), 0, mover, blocks) + table)

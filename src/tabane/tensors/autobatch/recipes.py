@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tabane import ir
 from tabane.ir import Node, Program, per_program
 from tabane.ir.lengths import length
 from tabane.runtime.device import Device, PlacedExecutable
-from tabane.transforms.grad import pull_back
+from tabane.transforms.grad import Backward, backward_of
 from tabane.transforms.hoist import hoisted
 from tabane.transforms.simplify import without_markers
 from tabane.transforms.vmap import summed_over_examples, vmap
@@ -31,18 +30,9 @@ def compiled(program: Program, device: Device, steady: tuple[bool, ...] | None) 
     return Compiled(device.prepare_placed(program))
 
 
-class Gradient(NamedTuple):
-    program: Program  # (inputs, outputs, the seeded outputs' cotangents) to the cotangents of the inputs at `reached`
-    reached: tuple[int, ...]
-
-
-@per_program
-def gradient_of(program: Program, wanted: int, seeded: tuple[bool, ...]) -> Gradient:
-    given = [ir.placeholder(x.type) for x in (*program.inputs, *program.outputs)]
-    seeds = [ir.placeholder(x.type) if i < len(seeded) and seeded[i] else None for i, x in enumerate(program.outputs)]
-    found = pull_back(program, wanted, given[: len(program.inputs)], given[len(program.inputs) :], seeds)
-    reached = tuple(i for i, x in enumerate(found) if x)
-    return Gradient(Program.between([*given, *filter(None, seeds)], list(filter(None, found))), reached)
+def gradient_of(program: Program, wanted: int, seeded: tuple[bool, ...]) -> Backward:
+    """`seeded` leaves out the residuals, which get no cotangent."""
+    return backward_of(program, wanted, seeded + (False,) * (len(program.outputs) - len(seeded)))
 
 
 def size_class(rows: int) -> int:

@@ -201,13 +201,13 @@ class UniformRun(ProgramRun):
     def _step(self, program: Program, slots: list[Slot]) -> tuple[PlacedExecutable, list[Slot]]:
         count, device = len(program.inputs), self.operation.device
         run, prologue = compiled(program, device, (self._is_shared + (False,) * count)[:count])
-        if prologue and prologue not in self._prepared:
+        if not prologue:
+            return run, slots
+        if prologue not in self._prepared:
             self._prepared[prologue] = extras = [self._memory.temporary(x.type.nbytes) for x in prologue.outputs]
             shared = [address for address, is_shared in zip(self.inputs, self._is_shared) if is_shared]
             compiled(prologue, device, None).run(shared + extras, ())
-        return run, slots[:count] + [(address, 0) for address in self._prepared[prologue]] + slots[
-            count:
-        ] if prologue else slots
+        return run, [*slots[:count], *((address, 0) for address in self._prepared[prologue]), *slots[count:]]
 
     def forward(self, group: int) -> None:
         if len(self.groups) == 1:

@@ -87,15 +87,10 @@ def meshgrid(*vectors: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
     return tuple(map(wrap, apply_many(_meshgrid, vectors, indexing == "xy"))) if vectors else ()
 
 
-def flipped(x: Node, axis: int) -> Node:
-    size = x.shape[axis]
-    return ir.slice(x, axis=axis, start=size - 1, count=size, step=-1) if size > 1 else x
-
-
 def _flip(x: Node, axes: Shape | None) -> Node:
     (x,) = promoted(x)
     for axis in axes_of("flip", axes, x.shape):
-        x = flipped(x, axis)
+        x = ir.flipped(x, axis)
     return x
 
 

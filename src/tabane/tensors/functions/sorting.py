@@ -14,7 +14,6 @@ from tabane.ir.types import FLOATS, Shape, float64, int32, int64, uint64, widene
 from tabane.tensors.core import Axes, Tensor
 from tabane.tensors.functions.arguments import along, integer, optional_axis, refuse_positional
 from tabane.tensors.functions.indexing import along_axis
-from tabane.tensors.functions.patterns import flipped
 from tabane.tensors.functions.reductions import in_float32, reduced
 from tabane.tensors.recording import apply, apply_many, wrap
 
@@ -25,7 +24,7 @@ def _order(x: Node, axis: int, descending: bool) -> Node:
     if not descending:
         return ir.argsort(x, axis=axis)
     # Reversing before and after keeps ties in their first order. Negating would fail for unsigned integers and NaN.
-    return x.shape[axis] - 1 - flipped(ir.argsort(flipped(x, axis), axis=axis), axis)
+    return x.shape[axis] - 1 - ir.flipped(ir.argsort(ir.flipped(x, axis), axis=axis), axis)
 
 
 def _argsort(x: Node, axis: int | None, descending: bool) -> Node:
