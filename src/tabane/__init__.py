@@ -30,7 +30,7 @@ from tabane.tensors import random as random
 from tabane.tensors.anomaly import AnomalyError as AnomalyError, detect_anomaly as detect_anomaly
 from tabane.tensors.autodiff import grad as grad, jvp as jvp, value_and_grad as value_and_grad, vjp as vjp
 from tabane.tensors.batching import batched as batched, vmap as vmap
-from tabane.tensors.compile import compile as compile
+from tabane.tensors.compile import checkpoint as checkpoint, compile as compile
 from tabane.tensors.core import Tensor as Tensor, eval as eval
 from tabane.tensors.custom_vjp import custom_vjp as custom_vjp
 from tabane.tensors.dlpack import from_dlpack as from_dlpack
@@ -39,6 +39,7 @@ from tabane.tensors.graphviz import graphviz as graphviz
 from tabane.tensors.mapping import map as map
 from tabane.tensors.modes import (
     autobatch as autobatch,
+    autocast as autocast,
     default_dtype as default_dtype,
     device as device,
     eager as eager,

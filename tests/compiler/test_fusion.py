@@ -43,7 +43,7 @@ def test_heads_are_split_and_merged_without_a_copy():
     def attend(qkv):
         parts = (ir.slice(qkv, axis=2, start=at, count=12, step=1) for at in (0, 12, 24))
         heads = (ir.transpose(part.reshape(2, 5, 3, 4), axes=(0, 2, 1, 3)) for part in parts)
-        out = ir.attention(*heads, scale=0.5, causal=True).results[0]
+        out = ir.attention(*heads, scale=0.5, dropout=0.0, given=()).results[0]
         return ir.transpose(out, axes=(0, 2, 1, 3)).reshape(2, 5, 12)
 
     assert len(planned(attend, normal(2, 5, 36)).kernels) == 1

@@ -11,7 +11,8 @@ import numpy as np
 
 from tabane import ir
 from tabane.ir import Program
-from tabane.ir.types import DTYPES, FLOATS, HALVES, INTEGERS, Type, bool_, float32, float64, int64
+from tabane.ir.types import DTYPES, FLOATS, HALVES, INTEGERS, Type, bfloat16, bool_, float32, float64, int64
+from tabane.ir.windows import Window, sizes_of, steps_of, taps_of
 
 SIZES = (0, 1, 2, 7, 17, 65, 257)
 LARGE = 70_001
@@ -239,20 +240,50 @@ def _shaped_products(draw):
     stacked = [(1, 5, 7, 3), (0, 2, 3, 4), (3, 1, 17, 1), (2, 3, 17, 5, 33), (67, 3, 2, 5), (3, 65, 130, 67)]
     (special,) = _products(draw, (9, 17, 35))
     draw.sprinkled(special.operands[0])
-    return [*_products(draw, *odd, *blocks, *stacked), special]
+    deep = [(5, 20_001, 19), (2, 33, 9001, 3)]
+    halved = _products(draw, (1, 1, 1), (2, 65, 17), (7, 3, 65), *blocks[:3], *stacked[3:], deep[0])
+    rounded = [Case(*case.operands, precision=bfloat16) for case in halved]
+    return [*_products(draw, *odd, *blocks, *stacked, *deep), special, *rounded]
 
 
-def _attention(sizes, gradient):
+def _attention_extras(draw, rows, keys):
+    """Sets of optional operands: none, causal, a band that leaves some queries blind, and masks."""
+    own = np.broadcast_to(np.arange(rows[-1])[:, None], (*rows, 1))
+    first = own - draw.indices(keys // 2 + 2, *rows, 1)
+    sees = draw.indices(3, *rows, keys) > 0
+    return [
+        {},
+        {"stop": own + 1},
+        {"first": first, "stop": first + draw.indices(keys + 1, *rows, 1), "seeds": draw.indices(2**62, *rows, 1)},
+        {"mask": sees},
+        {"stop": own + 1, "mask": np.where(sees, draw(*rows, keys), -np.inf).astype(draw.dtype)},
+    ]
+
+
+def _attention(sizes, gradient, smooth=False):
     def cases(draw):
         found = []
-        for (*lead, queries, keys, depth, width), causal in itertools.product(sizes, (False, True)):
-            operands = [draw(*lead, queries, depth), draw(*lead, keys, depth), draw(*lead, keys, width)]
-            params = {"scale": 0.9 / math.sqrt(depth), "causal": causal}
-            if gradient:
-                out, log_total = ir.attention.reference(*operands, **params)
-                g = draw(*out.shape)
-                operands += [g, log_total, (g * out).sum(-1, keepdims=True)]
-            found.append(Case(*operands, **params))
+        for *lead, queries, keys, depth, width in sizes:
+            for extras in _attention_extras(draw, (*lead, queries), keys):
+                if smooth:  # a log-sum-exp of -inf has no finite difference
+                    extras |= (
+                        {"first": np.zeros_like(extras["first"]), "stop": extras["stop"].clip(1)}
+                        if "first" in extras
+                        else {}
+                    )
+                    if "mask" in extras:
+                        extras["mask"] = draw(*lead, queries, keys)
+                operands = [draw(*lead, queries, depth), draw(*lead, keys, depth), draw(*lead, keys, width)]
+                params = {
+                    "scale": 0.9 / math.sqrt(depth),
+                    "dropout": 0.25 * ("seeds" in extras),
+                    "given": tuple(extras),
+                }
+                if gradient:
+                    out, log_total = ir.attention.reference(*operands, *extras.values(), **params)
+                    g = draw(*out.shape)
+                    operands += [g, log_total, (g * out).sum(-1, keepdims=True)]
+                found.append(Case(*operands, *extras.values(), **params))
         return found
 
     return cases
@@ -261,12 +292,125 @@ def _attention(sizes, gradient):
 def _attention_samples(gradient):
     awkward = [(1, 1, 1, 1), (1, 67, 16, 16), (7, 2, 3, 5), (2, 3, 17, 17, 8, 8), (5, 65, 17, 33), (2, 64, 64, 32, 32)]
     return Samples(
-        small=_attention([(2, 2, 3, 2, 1)], gradient),
+        small=_attention([(2, 2, 3, 2, 1)], gradient, smooth=True),
         typed=_attention([(2, 19, 35, 7, 17)], gradient),
         shaped=_attention([*awkward, (257, 257, 65, 65), (2, 131, 521, 16, 8), (521, 131, 8, 16)], gradient),
         dtypes=FLOATS - HALVES,
         tolerance=SUMMED,
     )
+
+
+def _window(size, taps, stride=1, dilation=1, before=0, after=None):
+    padded = size + before + (before if after is None else after)
+    return Window(size, taps, (padded - (taps - 1) * dilation - 1) // stride + 1, stride, dilation, before)
+
+
+SMALL_WINDOWS = [(_window(4, 2, 2, 1, 1),), (_window(3, 2, before=1, after=0), _window(3, 2, dilation=2))]
+SAME = _window(9, 3, before=1), _window(14, 3, before=1)
+AWKWARD_WINDOWS = [
+    (_window(1, 1),),
+    (_window(37, 5, 3, 2, 4, 1),),
+    (_window(131, 33, before=32, after=0),),
+    (_window(5, 2, 4, 3, 6),),
+    (_window(8, 1, 2), _window(9, 1, 2)),
+    (_window(7, 1), _window(5, 1)),
+    (_window(15, 7, 2, 1, 3), _window(17, 7, 2, 1, 3)),
+    (_window(8, 3, 2, 1, 1), _window(33, 2, 1, 3, 0, 2)),
+    (_window(4, 2, 2), _window(5, 3, 1, 1, 1), _window(6, 2, 1, 2)),
+]
+THREE_TAPS = [
+    SAME,
+    (_window(3, 3), _window(30, 3, before=3, after=0)),
+    (_window(70, 3, before=2),),
+    (_window(5, 3, before=1), _window(4, 3), _window(6, 3, before=1)),
+]
+
+
+def _convolutions(name):
+    def case(draw, windows, lead, examples, inputs, outputs, algorithm="auto", **params):
+        x, y = draw(*lead, examples, *sizes_of(windows), inputs), draw(*lead, examples, *steps_of(windows), outputs)
+        w = draw(*lead, *taps_of(windows), inputs, outputs)
+        operands = {"convolution": (x, w), "convolution_transpose": (y, w), "convolution_weights": (x, y)}[name]
+        return Case(*operands, windows=windows, algorithm=algorithm, **params)
+
+    def shaped(draw):
+        channels = [((), 2, 3, 17), ((2,), 3, 19, 5), ((19,), 2, 1, 1), ((3,), 1, 1, 2)]
+        direct = itertools.product(AWKWARD_WINDOWS, channels)
+        wide = [((), 5, 130, 67), ((), 70, 16, 16), ((), 0, 3, 2), ((), 2, 0, 2), ((), 2, 3, 0)]
+        return [
+            *(case(draw, windows, *sizes, "direct") for windows, sizes in direct),
+            *(case(draw, windows, *channels[i % 4], "fft") for i, windows in enumerate(AWKWARD_WINDOWS)),
+            *(case(draw, windows, *sizes, "winograd") for windows in THREE_TAPS for sizes in channels[:3]),
+            *(case(draw, SAME, *sizes, algorithm) for sizes in wide for algorithm in ir.ALGORITHMS),
+            *(case(draw, SAME, *channels[1], algorithm, precision=bfloat16) for algorithm in ir.ALGORITHMS),
+            *(case(draw, SAME, *sizes, precision=bfloat16) for sizes in (channels[0], channels[2], wide[0])),
+        ]
+
+    return Samples(
+        small=lambda draw: [case(draw, windows, lead, 2, 2, 1) for windows, lead in zip(SMALL_WINDOWS, [(2,), ()])],
+        typed=lambda draw: [
+            *(case(draw, SAME, (), 2, 5, 19, algorithm) for algorithm in ir.ALGORITHMS[1:]),
+            case(draw, SAME, (19,), 2, 1, 1),
+        ],
+        shaped=shaped,
+        dtypes=FLOATS - HALVES,
+        tolerance=SUMMED,
+    )
+
+
+def _pools(backward):
+    def case(draw, windows, *outer, values=Draw.__call__):
+        x = values(draw, *outer[:-1], *sizes_of(windows), outer[-1])
+        y, chosen = ir.max_pool.reference(x, windows)
+        return Case(*((draw(*y.shape), chosen) if backward else (x,)), windows=windows)
+
+    return Samples(
+        small=lambda draw: [case(draw, windows, 2, 2) for windows in SMALL_WINDOWS],
+        typed=lambda draw: [case(draw, SAME, 2, 19, values=_with_ties)],
+        shaped=lambda draw: [case(draw, each, *outer) for each in AWKWARD_WINDOWS for outer in [(1,), (2, 3, 35)]],
+        dtypes=FLOATS - HALVES,
+        tolerance={"ulps": 8 * backward, "accumulated": backward},
+    )
+
+
+def _grouped(name):
+    def case(draw, *sizes, **params):
+        *lead, groups, rows, inputs, outputs = sizes
+        x, choices = draw(*lead, rows, inputs), draw.indices(groups, *lead, rows) ** 2 // groups  # some get no row
+        if name == "grouped_matmul":
+            return Case(x, draw(*lead, groups, inputs, outputs), choices, **params)
+        return Case(x, draw(*lead, rows, outputs), choices, groups=groups, **params)
+
+    sizes = [(1, 1, 1, 1), (3, 0, 4, 5), (8, 2, 64, 48), (2, 3, 5, 17, 3, 33), (4, 1031, 35, 67), (3, 67, 1100, 130)]
+    return Samples(
+        small=lambda draw: [case(draw, 3, 4, 2, 2), case(draw, 2, 2, 3, 1, 2)],
+        typed=lambda draw: [case(draw, 5, 37, 19, 35)],
+        shaped=lambda draw: [case(draw, *each, **params) for each in sizes for params in ({}, {"precision": bfloat16})],
+        dtypes=FLOATS - HALVES,
+        tolerance=SUMMED,
+    )
+
+
+def _selective_scans(gradient):
+    def case(draw, *sizes):
+        *lead, length, size, channels = sizes
+        rows, state, rates = (*lead, length), (*lead, size, channels), (-2, -0.1)
+        operands = [draw(*rows, channels), draw(*rows, channels, within=(0.01, 1)), draw(*state, within=rates)]
+        operands += [draw(*rows, size), draw(*rows, size), draw(*state)]
+        return Case(*operands, *([draw(*rows, channels), draw(*state)] if gradient else []))
+
+    sizes = [(1, 1, 1), (2, 3, 16, 16, 16), (131, 3, 67), (2, 33, 17, 130)]
+    return Samples(
+        small=lambda draw: [case(draw, 3, 2, 2), case(draw, 2, 1, 1, 2)],
+        typed=lambda draw: [case(draw, 2, 35, 5, 19)],
+        shaped=lambda draw: [case(draw, *each) for each in sizes],
+        dtypes=FLOATS - HALVES,
+        tolerance=SUMMED,
+    )
+
+
+def _tables(draw):
+    return [Case(bits=draw(*shape).tobytes(), type=Type(shape, draw.dtype)) for shape in [(3, 17), (1,)]]
 
 
 def _indexing(draw, shape, index_shape, count):
@@ -419,11 +563,23 @@ SAMPLES = {name: _elementwise(each) for name, each in ir.PRIMITIVES.items() if i
         small=lambda draw: _products(draw, (2, 3, 2), (2, 1, 3, 2)),
         typed=lambda draw: _products(draw, (19, 23, 35), (3, 5, 7, 17)),
         shaped=_shaped_products,
+        viewed=lambda draw: [
+            Case(*case.operands, **params)
+            for case in _products(draw, (19, 23, 35), (3, 5, 7, 17), (2, 70, 37))
+            for params in ({}, {"precision": bfloat16})
+        ],
         dtypes=WIDE,
         tolerance=SUMMED,
     ),
     "attention": _attention_samples(gradient=False),
     "attention_gradient": _attention_samples(gradient=True),
+    **{each.name: _convolutions(each.name) for each in ir.CONVOLUTIONS},
+    "max_pool": _pools(backward=False),
+    "max_unpool": _pools(backward=True),
+    **{name: _grouped(name) for name in ("grouped_matmul", "grouped_weights")},
+    "selective_scan": _selective_scans(gradient=False),
+    "selective_scan_gradient": _selective_scans(gradient=True),
+    "table": Samples(_tables, _tables),
     "check_index": Samples(
         small=lambda draw: _checks(draw, 2, 3),
         typed=lambda draw: _checks(draw, 5, 13),

@@ -75,9 +75,13 @@ class Schedule:
         """A Program that `repeats` many times a step is worth fusing even where loops share no memory."""
         self._repeats = repeats
         self.kernels: list[Kernel] = []
-        self._donated = donated
+        self._donated, self._fence = donated, 0
         self._last_write: dict[Storage | None, int] = {}
         self._readers: defaultdict[Storage | None, list[int]] = defaultdict(list)
+
+    def fence(self) -> None:
+        """Keeps later loops out of the kernels so far."""
+        self._fence = len(self.kernels)
 
     def add(self, kernel: Kernel, is_output: bool = False) -> None:
         reads, writes = list(kernel.reads()), list(kernel.writes())
@@ -91,7 +95,8 @@ class Schedule:
             if is_output:  # an update goes after every reader of the old value, so that it can overwrite it
                 readers = (i for storage in streamed if storage in self._donated for i in self._readers[storage])
                 earliest = max(earliest, max(readers, default=-1))
-            at = next((i for i in sorted(candidates) if i >= max(earliest, 0) and _absorb(self.kernels[i], kernel)), at)
+            allowed = (i for i in sorted(candidates) if i >= max(earliest, self._fence))
+            at = next((i for i in allowed if _absorb(self.kernels[i], kernel)), at)
         if at == len(self.kernels):
             self.kernels.append(kernel)
         for view in reads:

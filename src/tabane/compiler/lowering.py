@@ -94,6 +94,9 @@ class _Lowering:
 
     def _expression(self, node: Node) -> Expression:
         primitive, operands = node.primitive, node.operands
+        if primitive is ir.barrier:
+            self.schedule.fence()
+            return self.values[operands[0]]
         if isinstance(primitive, ir.Elementwise):
             return applied(primitive, node.dtype, [self.values[x] for x in operands], **node.params)
         if primitive is ir.constant:

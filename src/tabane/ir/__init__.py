@@ -1,16 +1,27 @@
 """The intermediate representation: Programs over primitives. Its functions work on Nodes."""
 
-from tabane.ir.contraction import matmul, matrix_product
+from tabane.ir.contraction import exact_precision, matmul, matrix_product
+from tabane.ir.convolutions import (
+    ALGORITHMS,
+    CONVOLUTIONS,
+    convolution,
+    convolution_transpose,
+    convolution_weights,
+    suits_winograd,
+)
 from tabane.ir.elementwise import (
     Elementwise,
     absolute,
     add,
+    barrier,
     bitcast,
     bitwise_and,
     bitwise_or,
     bitwise_xor,
     cast,
     ceil,
+    checkpoint_end,
+    checkpoint_start,
     copysign,
     divide,
     equal,
@@ -41,6 +52,7 @@ from tabane.ir.elementwise import (
     truncate_divide,
     where,
 )
+from tabane.ir.grouped import grouped_matmul, grouped_weights
 from tabane.ir.indexing import check_index, gather, scatter, scattered, validate_indices
 from tabane.ir.movement import (
     VIEWS,
@@ -51,6 +63,7 @@ from tabane.ir.movement import (
     concat_offsets,
     flipped,
     inverse_permutation,
+    merged_into,
     moveaxis,
     positions,
     replaced,
@@ -61,6 +74,7 @@ from tabane.ir.movement import (
     unslice,
 )
 from tabane.ir.node import PRIMITIVES, Node, Primitive, placeholder, result
+from tabane.ir.pooling import max_pool, max_unpool
 from tabane.ir.program import Program, ancestors, per_program
 from tabane.ir.random import random_bits, threefry
 from tabane.ir.reduction import (
@@ -76,7 +90,8 @@ from tabane.ir.reduction import (
     reduce_sum,
 )
 from tabane.ir.softmax_attention import attention, attention_gradient
-from tabane.ir.sources import constant, full, full_like, iota, literal, refilled
+from tabane.ir.sources import constant, full, full_like, iota, literal, refilled, table, tabulated
+from tabane.ir.state_space import selective_scan, selective_scan_gradient
 from tabane.ir.transcendental import (
     arccos,
     arccosh,
@@ -106,6 +121,8 @@ from tabane.ir.transcendental import (
 )
 
 __all__ = [
+    "ALGORITHMS",
+    "CONVOLUTIONS",
     "PRIMITIVES",
     "VIEWS",
     "Elementwise",
@@ -127,6 +144,7 @@ __all__ = [
     "argsort",
     "attention",
     "attention_gradient",
+    "barrier",
     "bitcast",
     "bitwise_and",
     "bitwise_or",
@@ -136,9 +154,14 @@ __all__ = [
     "cast",
     "ceil",
     "check_index",
+    "checkpoint_end",
+    "checkpoint_start",
     "concat",
     "concat_offsets",
     "constant",
+    "convolution",
+    "convolution_transpose",
+    "convolution_weights",
     "copysign",
     "cos",
     "cosh",
@@ -148,6 +171,7 @@ __all__ = [
     "equal",
     "erf",
     "erfc",
+    "exact_precision",
     "exp",
     "exp2",
     "expm1",
@@ -160,6 +184,8 @@ __all__ = [
     "full",
     "full_like",
     "gather",
+    "grouped_matmul",
+    "grouped_weights",
     "inverse_permutation",
     "invert",
     "iota",
@@ -175,7 +201,10 @@ __all__ = [
     "log10",
     "matmul",
     "matrix_product",
+    "max_pool",
+    "max_unpool",
     "maximum",
+    "merged_into",
     "minimum",
     "moveaxis",
     "multiply",
@@ -202,6 +231,8 @@ __all__ = [
     "scatter",
     "scattered",
     "select",
+    "selective_scan",
+    "selective_scan_gradient",
     "sigmoid",
     "sign",
     "sin",
@@ -210,6 +241,9 @@ __all__ = [
     "sqrt",
     "stop_gradient",
     "subtract",
+    "suits_winograd",
+    "table",
+    "tabulated",
     "tan",
     "tanh",
     "threefry",

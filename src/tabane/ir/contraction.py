@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-
-import numpy as np
+from typing import Any
 
 from tabane.ir.errors import ShapeError
-from tabane.ir.movement import all_batched, broadcast, broadcast_shapes, moveaxis, transpose
+from tabane.ir.movement import all_batched, broadcast, broadcast_shapes, merged_into, split_from, transpose
 from tabane.ir.node import Node, Primitive
 from tabane.ir.reduction import reduce_sum
-from tabane.ir.types import FLOATS, Type, int32, widened
+from tabane.ir.types import FLOATS, Array, DType, Type, bfloat16, int32, widened
 
 
 def _is_flipped(x: Node) -> bool:
@@ -19,31 +18,39 @@ def _is_flipped(x: Node) -> bool:
     return x.primitive is transpose and x.params["axes"][-2] == x.ndim - 1
 
 
-def _gradient(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
+def rounded(x: Array, precision: DType | None) -> Array:
+    return x if precision is None else x.astype(precision).astype(x.dtype)
+
+
+def exact_precision(dtype: DType) -> dict[str, Any]:
+    """The parameters of a product whose operands were widened from `dtype`, so that rounding them loses nothing."""
+    return {"precision": dtype} if dtype == bfloat16 else {}
+
+
+def _gradient(g: Node, y: Node, a: Node, b: Node, **params: Any) -> list[Node]:
     # Each cotangent is computed in its operand's stored orientation, so that no transposed copy follows.
-    to_a = matmul(b, g.mT).mT if _is_flipped(a) else matmul(g, b.mT)
-    to_b = matmul(g.mT, a).mT if _is_flipped(b) else matmul(a.mT, g)
+    to_a = matmul(b, g.mT, **params).mT if _is_flipped(a) else matmul(g, b.mT, **params)
+    to_b = matmul(g.mT, a, **params).mT if _is_flipped(b) else matmul(a.mT, g, **params)
     return [to_a, to_b]
 
 
-def _batch(size: int, batched: Sequence[bool], a: Node, b: Node) -> Node:
+def _batch(size: int, batched: Sequence[bool], a: Node, b: Node, **params: Any) -> Node:
     # A shared operand is never copied per example: the batch joins the other operand's rows.
     if not batched[1]:
-        *lead, rows, depth = a.shape[1:]
-        product = matmul(moveaxis(a, 0, len(lead)).reshape(*lead, size * rows, depth), b)
-        return moveaxis(product.reshape(*lead, size, rows, b.shape[-1]), len(lead), 0)
+        return split_from(matmul(merged_into(a, a.ndim - 3), b, **params), a.ndim - 3, size, a.shape[-2])
     if not batched[0]:
-        return _batch(size, (True, False), b.mT, a.mT).mT
-    if a.shape[-2] == b.shape[-1] == 1:  # a dot product for each example
+        return _batch(size, (True, False), b.mT, a.mT, **params).mT
+    if a.shape[-2] == b.shape[-1] == 1 and not params:  # a dot product for each example
         return reduce_sum(a * b.mT, axes=(a.ndim - 1,))
-    return matmul(*all_batched(size, batched, (a, b)))
+    return matmul(*all_batched(size, batched, (a, b)), **params)
 
 
-# (..., m, k) @ (..., k, n), with equal leading axes and one dtype of 32 or 64 bits.
+# (..., m, k) @ (..., k, n), with equal leading axes and one dtype of 32 or 64 bits. With the parameter `precision`,
+# float32 operands are first rounded to that dtype. The sums are not.
 matmul: Primitive = Primitive(
     "matmul",
-    infer=lambda a, b: Type((*a.shape[:-1], b.shape[-1]), a.dtype),
-    reference=np.matmul,
+    infer=lambda a, b, **params: Type((*a.shape[:-1], b.shape[-1]), a.dtype),
+    reference=lambda a, b, precision=None: rounded(a, precision) @ rounded(b, precision),
     gradient=_gradient,
     batch=_batch,
     heavy=True,
@@ -63,12 +70,12 @@ def matrix_product(a: Node, b: Node) -> Node:
         )
     dtype = a.dtype
     working = widened(dtype) if dtype in FLOATS or dtype.itemsize >= 4 else int32
-    a, b = a.astype(working), b.astype(working)
+    a, b, params = a.astype(working), b.astype(working), exact_precision(dtype)
     columns = b.shape[-1:] if b.ndim > 1 else ()
     if b.ndim <= 2:
-        product = matmul(a.reshape(math.prod(a.shape[:-1]), depth), b.reshape(depth, math.prod(columns)))
+        product = matmul(a.reshape(math.prod(a.shape[:-1]), depth), b.reshape(depth, math.prod(columns)), **params)
         return product.reshape(*a.shape[:-1], *columns).astype(dtype)
     rows = a.shape[-2:-1]
     lead = broadcast_shapes("matmul, on the axes before the last two,", a.shape[:-2], b.shape[:-2])
-    product = matmul(broadcast(a, shape=(*lead, math.prod(rows), depth)), broadcast(b, shape=(*lead, *b.shape[-2:])))
-    return product.reshape(*lead, *rows, *columns).astype(dtype)
+    a, b = broadcast(a, shape=(*lead, math.prod(rows), depth)), broadcast(b, shape=(*lead, *b.shape[-2:]))
+    return matmul(a, b, **params).reshape(*lead, *rows, *columns).astype(dtype)

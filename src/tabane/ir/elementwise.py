@@ -143,6 +143,16 @@ stop_gradient = elementwise(
     "stop_gradient", lambda x: x, accepts=DTYPES, expansion=lambda x: x, marker=True, exact=True
 )
 
+
+def _identity(name: str, **rules: Any) -> Elementwise:
+    return elementwise(name, lambda x: x, lambda g, y, x: g, accepts=DTYPES, exact=True, **rules)
+
+
+checkpoint_start = _identity("checkpoint_start", expansion=lambda x: x, marker=True)
+checkpoint_end = _identity("checkpoint_end", expansion=lambda x: x, marker=True)
+# What is computed from a barrier is neither merged with, nor run together with, what came before it.
+barrier = _identity("barrier")
+
 select: Elementwise = elementwise(
     "select",
     np.where,

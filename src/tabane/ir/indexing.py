@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tabane import ir
 from tabane.ir.elementwise import equal, where
-from tabane.ir.movement import all_batched, broadcast, moveaxis, positions, slice
+from tabane.ir.movement import VIEWS, all_batched, broadcast, moveaxis, positions, slice
 from tabane.ir.node import Node, Primitive
 from tabane.ir.sources import constant, full, full_like, iota, literal
 from tabane.ir.types import Array, Shape, Type, int64, widened
@@ -42,7 +43,11 @@ def _check_reference(x: Array, size: int, wrap: bool, ignore: int | None) -> Arr
 def _simplify_check(x: Node, size: int, wrap: bool, ignore: int | None) -> Node | None:
     if x.primitive is constant and x.size:
         return full(x.shape, _check_reference(np.asarray(literal(x)), size, wrap, ignore), int64)
-    return None
+    source = x
+    while source.primitive in VIEWS:
+        source = source.operands[0]
+    is_in_range = source.primitive is ir.largest and ignore is None and source.operands[0].shape[-1] == size
+    return x if is_in_range else None
 
 
 # Any integers to int64 indices in range(size). With `wrap`, negative ones count from the end. `ignore` becomes -1,

@@ -43,3 +43,8 @@ def interpret(
                 if last_reader[operand] is node:
                     values.pop(operand, None)
     return [values[x] for x in program.outputs]
+
+
+def interpreted(function: Callable[..., Sequence[Node]], inputs: Sequence[Array]) -> list[Array]:
+    """The value of a function of Nodes."""
+    return interpret(Program.trace(function, [Type(x.shape, x.dtype) for x in inputs]), inputs)

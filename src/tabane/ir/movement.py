@@ -70,6 +70,16 @@ def moveaxis(x: Node, source: int, destination: int) -> Node:
     return transpose(x, axes=tuple(axes))
 
 
+def merged_into(x: Node, axis: int) -> Node:
+    """`x` with its leading axis as the slow part of `axis`, which counts the remaining axes."""
+    return moveaxis(x, 0, axis).reshape(*replaced(x.shape[1:], axis, x.shape[0] * x.shape[axis + 1]))
+
+
+def split_from(x: Node, axis: int, size: int, rest: int) -> Node:
+    """The inverse of `merged_into`, for a leading axis of `size` and an `axis` of `rest`."""
+    return moveaxis(x.reshape(*replaced(x.shape, axis, size, rest)), axis, 0)
+
+
 def _broadcast_type(x: Type, shape: Shape) -> Type:
     if len(x.shape) > len(shape) or any(old not in (1, new) for old, new in zip(x.shape[::-1], shape[::-1])):
         raise ShapeError(

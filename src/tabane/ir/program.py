@@ -92,6 +92,23 @@ class Program:
             values[node] = node.rebuilt(tuple([values[x] for x in node.operands]))
         return [values[x] for x in self.outputs]
 
+    def rewritten(self, rule: Callable[[Node, tuple[Node, ...]], Node | Sequence[Node] | None]) -> Program:
+        """The Program with each node replaced by `rule(node, its new operands)`, unless that is None.
+
+        For a node with several results, the rule may give a node for each.
+        """
+        values = {x: x for x in self.inputs}
+        for node in self.nodes:
+            if node not in values:
+                operands = tuple([values[x] for x in node.operands])
+                found = rule(node, operands) or node.rebuilt(operands)
+                if node.results:
+                    values.update(zip(node.results, found.results if isinstance(found, Node) else found))
+                else:
+                    assert isinstance(found, Node)
+                    values[node] = found
+        return Program.between(self.inputs, [values[x] for x in self.outputs])
+
     def __repr__(self) -> str:
         names = {node: f"%{i}" for i, node in enumerate(self.inputs + self.nodes)}
         lines = [f"program({', '.join(f'{names[x]}: {x.type}' for x in self.inputs)}):"]

@@ -121,12 +121,17 @@ def _running(ufunc: np.ufunc) -> Callable[..., Array]:
     return lambda x, axis: ufunc.accumulate(x, axis, np.float64 if x.dtype in FLOATS else x.dtype).astype(x.dtype)
 
 
-def _cumprod_gradient(g: Node, y: Node, x: Node, axis: int) -> list[Node]:
-    # Solves total[i] = g[i] + x[i + 1] * total[i + 1] by doubling, which needs no division by a possible zero.
-    total, factor, reach = flipped(g, axis), _shifted(flipped(x, axis), axis, 1, 0), 1
-    while reach < x.shape[axis]:
-        total, factor = total + factor * _shifted(total, axis, reach, 0), factor * _shifted(factor, axis, reach, 0)
+def solved_recurrence(factors: Node, terms: Node, axis: int) -> Node:
+    """total[i] = terms[i] + factors[i] * total[i - 1], by doubling, which needs no division by a possible zero."""
+    reach = 1
+    while reach < terms.shape[axis]:
+        terms, factors = terms + factors * _shifted(terms, axis, reach, 0), factors * _shifted(factors, axis, reach, 0)
         reach *= 2
+    return terms
+
+
+def _cumprod_gradient(g: Node, y: Node, x: Node, axis: int) -> list[Node]:
+    total = solved_recurrence(_shifted(flipped(x, axis), axis, 1, 0), flipped(g, axis), axis)
     return [flipped(total, axis) * _shifted(y, axis, 1, 1)]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tabane.ir.node import Node, Primitive
-from tabane.ir.types import DType, Shape, Type, int64
+from tabane.ir.types import Array, DType, Shape, Type, int64
 
 # The value is kept as bytes so that 0.0 and -0.0 are different Programs, and NaN equals itself.
 constant = Primitive(
@@ -17,6 +17,18 @@ constant = Primitive(
 )
 
 iota = Primitive("iota", infer=lambda size: Type((size,), int64), reference=lambda size: np.arange(size, dtype=int64))
+
+
+# Small arrays of coefficients. Not for users' data: every byte is part of the Program.
+table = Primitive(
+    "table",
+    infer=lambda bits, type: type,
+    reference=lambda bits, type: np.frombuffer(bits, type.dtype).reshape(type.shape),
+)
+
+
+def tabulated(array: Array, dtype: DType) -> Node:
+    return table(bits=array.astype(dtype).tobytes(), type=Type(array.shape, dtype))
 
 
 def full(shape: Shape, value: Any, dtype: DType) -> Node:

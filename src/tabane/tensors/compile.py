@@ -80,8 +80,19 @@ def compile(function: _Function | None = None, *, atomic: bool = False) -> Any:
     With `atomic`, each call runs at once and may overwrite the Variables that it assigns in place. If it fails, or
     is interrupted, either all of them have changed or none has. Optimizers are written this way.
     """
-    if function is None:
-        return functools.partial(compile, atomic=atomic)
+    return functools.partial(compile, atomic=atomic) if function is None else _compiled(function, atomic, False)
+
+
+def checkpoint(function: _Function) -> _Function:
+    """Saves memory: the backward pass computes the function's inner values again, instead of keeping them.
+
+    Results and gradients are the same. Random draws repeat, and buffers are updated once. The function is traced as by
+    `tb.compile`, so make the checkpoint once and call it many times.
+    """
+    return _compiled(function, False, True)
+
+
+def _compiled(function: _Function, atomic: bool, recomputes: bool) -> _Function:
     traces: Cache[tuple[Any, ...], list[Variant]] = Cache(256)
 
     # By the shape of the argument at `telling`, once calls have been seen to differ in it.
@@ -95,7 +106,7 @@ def compile(function: _Function | None = None, *, atomic: bool = False) -> Any:
     def trace_anew(
         key: tuple[Any, ...], arguments: Any, values: list[Value], numbers: list[Any], modes: Modes
     ) -> Variant:
-        variant = Variant(function, arguments, values, numbers, modes, atomic)
+        variant = Variant(function, arguments, values, numbers, modes, atomic, recomputes)
         variant.holds(numbers)  # numbers that belong to an enclosing trace learn what was pinned
         variant.objects = [
             weakref.ref(x, lambda _: forget(key)) if type(x).__weakrefoffset__ else x for x in variant.objects

@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from tabane.devices import get_device
 from tabane.ir.errors import DTypeError
-from tabane.ir.types import FLOATS, DType, float32
+from tabane.ir.types import FLOATS, DType, bfloat16, float32
 from tabane.runtime.device import Device
 from tabane.tensors.dtypes import as_dtype
 
@@ -33,6 +33,7 @@ class Modes:
     float_dtype: DType
     anomaly: bool  # only ever with `eager`
     autobatch: bool
+    precision: DType | None  # what products round their float32 operands to
 
     @functools.cached_property
     def device(self) -> Device:
@@ -45,7 +46,7 @@ class Modes:
 
 
 _interned = functools.cache(Modes)
-_initial = _interned(True, False, None, os.environ.get("TABANE_DEVICE") or "cpu", float32, False, True)
+_initial = _interned(True, False, None, os.environ.get("TABANE_DEVICE") or "cpu", float32, False, True, None)
 _modes = ContextVar("modes", default=_initial)
 current_modes = _modes.get
 # The open blocks, each with the modes before it. Threads and examples may share a `changed`, so it holds no state.
@@ -98,6 +99,17 @@ def eager() -> changed:
 def autobatch(enabled: bool = True) -> changed:
     """Turns automatic batching off, or on again, for the calls recorded inside. The results are the same."""
     return changed(autobatch=bool(enabled))
+
+
+def autocast(dtype: Any = "bfloat16", *, enabled: bool = True) -> changed:
+    """Mixed precision: matrix products and convolutions round their float32 operands to bfloat16.
+
+    So do their gradients, wherever `backward()` is called. Sums, results, weights and everything else stay float32.
+    `enabled=False` turns an enclosing `autocast` off.
+    """
+    if as_dtype(dtype) != bfloat16:
+        raise DTypeError(f"autocast takes only bfloat16, got {as_dtype(dtype)}.")
+    return changed(precision=bfloat16 if enabled else None)
 
 
 def device(name: str | Device) -> changed:

@@ -36,7 +36,7 @@ def _host_checks(program: Program, operands: Sequence[Kind]) -> tuple[list[Check
     remaining = False
 
     def source(x: Node) -> int | None:
-        while x.primitive in (ir.reshape, ir.broadcast, ir.transpose):
+        while x.primitive in (ir.reshape, ir.broadcast, ir.transpose, ir.checkpoint_start):
             x = x.operands[0]
         return position.get(x)
 

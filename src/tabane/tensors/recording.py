@@ -24,6 +24,7 @@ from tabane.tensors.numbers import pinned
 from tabane.tensors.operands import as_value
 from tabane.tensors.operations import Operation, common_device, operation
 from tabane.tensors.origins import user_line
+from tabane.transforms.precision import with_precision
 from tabane.transforms.vmap import vmap
 
 _profiles = counters.timers
@@ -105,6 +106,8 @@ def _trace(rule: Callable[..., Any], kinds: tuple[Kind, ...], statics: tuple[Any
     inputs = [(Node if kind.device else NumberNode)(None, (), {}, Type(kind.shape, kind.dtype)) for kind in kinds]
     outputs = rule(*inputs, *statics)
     program = Program.between(inputs, [outputs] if isinstance(outputs, Node) else outputs)
+    if modes.precision is not None:
+        program = with_precision(program, modes.precision)
     results = tuple(kind_of(*x.type, device, batch) for x in program.outputs)
     if batch is not None:
         program = vmap(program, batch, tuple(kind.batch is not None for kind in kinds))

@@ -28,6 +28,7 @@ from tabane.tensors.shortcuts import TENSOR, Shortcut
 from tabane.tensors.tracing import Trace, lift, tracing
 from tabane.tensors.trees import leaves, tree_map
 from tabane.tensors.variables import Leaf, Variable, private_variables, unsettled
+from tabane.transforms.checkpoint import checkpointed
 
 _value = operator.attrgetter("_value")
 _kind = operator.attrgetter("kind")
@@ -67,6 +68,7 @@ class Variant:
         numbers: Sequence[Any],
         modes: Modes,
         atomic: bool,
+        recomputes: bool,
     ) -> None:
         self.atomic, self.uses, self._first_variable = atomic, 0, len(values)
         self.shortcut: Shortcut | None = None
@@ -109,6 +111,7 @@ class Variant:
         self.draws, self.routes = trace.draws, trace.routes
         operands = [*inputs, *replaced, *variables, *self.constants, *formulas, *trace.draws]
         program, _ = lift(operands, outputs, start, is_literal)
+        program = checkpointed(program) if recomputes else program
         self.variable_kinds = [value.kind for value in (*replaced, *variables)]
         kinds = [value.kind for value in outputs]
         self.visible = len(outputs) - len(self.assigned)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tabane import ir
 from tabane.ir import Node, Program, per_program
 from tabane.ir.types import FLOATS, widened
+from tabane.transforms.checkpoint import Recomputation
 
 _VIEWS = (*ir.VIEWS, ir.cast)
 
@@ -88,7 +89,7 @@ def _expansion_gradient(node: Node, cotangents: Sequence[Node | None]) -> list[N
 
 def cotangents_of(program: Program, wanted: int, seeds: Sequence[Node | None]) -> list[Node | None]:
     """The inputs' cotangents, as expressions of the seeds and the Program's own nodes."""
-    reach = _reach(program)
+    reach, again = _reach(program), Recomputation(program)
     terms: defaultdict[Node, list[Node]] = defaultdict(list)
     of_results: dict[Node, list[Node | None]] = {}
 
@@ -109,10 +110,10 @@ def cotangents_of(program: Program, wanted: int, seeds: Sequence[Node | None]) -
         elif not node.results and not node.size:
             contribute(node.operands, [ir.full_like(x, 0) for x in node.operands])
         elif rule := node.primitive.gradient:
-            cotangent, value = (g, node.results) if node.results else (g[0], node)
-            contribute(node.operands, rule(cotangent, value, *node.operands, **node.params))
+            cotangent, value = (g, again(node).results) if node.results else (g[0], again(node))
+            contribute(node.operands, rule(cotangent, value, *map(again, node.operands), **node.params))
         else:
-            contribute(node.operands, _expansion_gradient(node, g))
+            contribute(node.operands, _expansion_gradient(again(node), g))
     return [summed(terms[x]) if x in terms else None for x in program.inputs]
 
 
@@ -153,6 +154,8 @@ def with_residuals(program: Program, wanted: int, carries: int = 0) -> Program:
         assert node.primitive is not None
         if node.primitive is ir.add and any(_unshaped(x) in worth_keeping for x in node.operands):
             worth_keeping.add(node)  # a sum of products is kept in place of its terms
+        elif node.primitive is ir.checkpoint_end:
+            worth_keeping.add(node)
         elif node.primitive.heavy:
             worth_keeping.update(node.results or [node])
             for operand in () if isinstance(node.primitive, ir.Reduction) else node.operands:

@@ -50,7 +50,9 @@ def hoisted(program: Program, steady: tuple[bool, ...]) -> tuple[Program, Progra
             if right in same and (padding := _padding(right)) is not None:
                 operands[1] = extra(right, padding)
             elif left in same and right.shape[-1] == 1 and (padding := _padding(left.mT)) is not None:
-                values[node] = ir.matmul(operands[1].mT, extra(left.mT, padding)).mT  # as batching will turn it
+                values[node] = ir.matmul(
+                    operands[1].mT, extra(left.mT, padding), **node.params
+                ).mT  # as batching will turn it
                 continue
         is_work = (
             node in same and not node.results and node.primitive not in ir.VIEWS and node.size >= _WORTH_LAYING_OUT

@@ -59,6 +59,8 @@ def _operand_axes(node: Node, axis: int, length: int) -> Sequence[int | None] | 
         return [source if source >= 0 and operands[0].shape[source] == node.shape[axis] else None]
     if primitive is ir.matmul:
         return [None if axis == node.ndim - 1 else axis, None if axis == node.ndim - 2 else axis]
+    if primitive is ir.grouped_matmul and axis == node.ndim - 2:
+        return [axis, None, axis]
     if primitive is ir.gather:
         count, rank = len(operands) - 1, operands[1].ndim
         return [None, *[axis] * count] if axis < rank else [axis - rank + count, *[None] * count]
@@ -145,7 +147,7 @@ class Packer:
                 operands.append(self.rows(x, segments, its_axis))
             elif x in self.shared:
                 operands.append(self.shared[x])
-            elif node.primitive is ir.matmul and min(x.shape[-2:]) > 1:
+            elif node.primitive in (ir.matmul, ir.grouped_matmul) and min(x.shape[-2:]) > 1:
                 raise Unpackable("each example multiplies its rows by a matrix of its own")
             else:
                 operands.append(segments.per_row(self.per_example(x)))
@@ -196,12 +198,11 @@ class Packer:
 @per_program
 def _with_plain_draws(program: Program) -> Program:
     """Each call has its own key, so from here on random bits are just arithmetic on positions."""
-    values = {x: x for x in program.inputs}
-    for node in program.nodes:
-        operands = tuple(values[x] for x in node.operands)
-        is_draw = node.primitive is ir.random_bits and ir.random_bits.expansion
-        values[node] = is_draw(*operands, **node.params) if is_draw else node.rebuilt(operands)
-    return Program.between(program.inputs, [values[x] for x in program.outputs])
+    expansion = ir.random_bits.expansion
+    assert expansion
+    return program.rewritten(
+        lambda x, operands: expansion(*operands, **x.params) if x.primitive is ir.random_bits else None
+    )
 
 
 @per_program

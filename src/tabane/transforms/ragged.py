@@ -77,7 +77,9 @@ def _matmul(packer: Packer, node: Node) -> Results:
     a, b = _as_rows(packer, left, node.ndim - 1), _as_rows(packer, right, node.ndim - 2)
     if a.segments is not b.segments or a.node.shape[-1] != 1:
         raise Unpackable("the axis of varying length has been merged with another")
-    return [_totals(a.node * b.node, a.segments, ir.reduce_sum)]
+    precision = node.params.get("precision", node.dtype)
+    left, right = (x.node.astype(precision).astype(node.dtype) for x in (a, b))
+    return [_totals(left * right, a.segments, ir.reduce_sum)]
 
 
 def _slice(packer: Packer, node: Node) -> Results:
@@ -168,9 +170,12 @@ def _scatter(packer: Packer, node: Node) -> Results:
 
 def _attention(packer: Packer, node: Node) -> Results:
     axis = node.ndim - 2
-    q, k, v = (_as_rows(packer, x, axis) for x in node.operands)
+    if "mask" in node.params["given"]:
+        raise Unpackable("attention's mask has a varying length; give first_key or stop_key instead")
+    q, k, *others = (_as_rows(packer, x, axis) for x in node.operands)
     starts = (x.segments.table("starts") for x in (q, k))
-    found = ir.attention(*(ir.moveaxis(x.plain, 0, axis) for x in (q, k, v)), *starts, **node.params).results
+    params = node.params | {"given": (*node.params["given"], "query_starts", "key_starts")}
+    found = ir.attention(*(ir.moveaxis(x.plain, 0, axis) for x in (q, k, *others)), *starts, **params).results
     return [Rows.from_plain(ir.moveaxis(x, axis, 0), q.segments, axis) for x in found]
 
 
@@ -179,7 +184,7 @@ def _reordered(x: Node, order: Node) -> Node:
     if x.primitive is ir.reshape and x.operands[0].shape[0] == x.shape[0]:
         return _reordered(x.operands[0], order).reshape(*x.shape)
     if x.primitive is ir.matmul and x.ndim == 2 and x.operands[0].shape[1] <= x.shape[1]:
-        return ir.matmul(_reordered(x.operands[0], order), x.operands[1])
+        return ir.matmul(_reordered(x.operands[0], order), x.operands[1], **x.params)
     return ir.gather(x, order)
 
 

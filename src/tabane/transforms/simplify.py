@@ -7,6 +7,7 @@ on empty arrays.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tabane import ir
@@ -35,21 +36,15 @@ def _with_final_body(operands: tuple[Node, ...], body: Program, **params: Any) -
     return [*operands[1 : 1 + params["carries"]], *(ir.full_like(y, 0) for y in node.results[params["carries"] :])]
 
 
+def _as_run(node: Node, operands: tuple[Node, ...]) -> Node | Sequence[Node] | None:
+    assert node.primitive is not None
+    if node.primitive.marker:
+        assert node.primitive.expansion is not None
+        expanded: Node | Sequence[Node] = node.primitive.expansion(*operands, **node.params)
+        return expanded
+    return _with_final_body(operands, **node.params) if node.primitive is scan else _without_empties(node, operands)
+
+
 @per_program
 def without_markers(program: Program) -> Program:
-    values = {x: x for x in program.inputs}
-    several: dict[Node, list[Node]] = {}
-    for node in program.nodes:
-        assert node.primitive is not None
-        if node.primitive is ir.result and node.operands[0] in several:
-            values[node] = several[node.operands[0]][node.params["index"]]
-            continue
-        operands = tuple(values[x] for x in node.operands)
-        if node.primitive.marker:
-            assert node.primitive.expansion is not None
-            (several if node.results else values)[node] = node.primitive.expansion(*operands, **node.params)
-        elif node.primitive is scan:
-            several[node] = _with_final_body(operands, **node.params)
-        else:
-            values[node] = _without_empties(node, operands) or node.rebuilt(operands)
-    return Program.between(program.inputs, [values[x] for x in program.outputs])
+    return program.rewritten(_as_run)

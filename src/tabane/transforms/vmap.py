@@ -45,10 +45,14 @@ def summed_over_examples(x: Node) -> Node:
         return ir.transpose(summed_over_examples(operands[0]), axes=tuple(axis - 1 for axis in x.params["axes"][1:]))
     if primitive in (ir.concat, ir.unslice) and x.params["axis"]:
         return primitive(*map(summed_over_examples, operands), **x.params | {"axis": x.params["axis"] - 1})
-    if primitive is ir.matmul and x.ndim > 2:  # the examples join the axis that is summed anyway
-        a, b = (ir.moveaxis(each, 0, x.ndim - 2) for each in (operands[0], operands[1].mT))
-        depth = x.shape[0] * operands[0].shape[-1]
-        return ir.matmul(a.reshape(*shape[:-1], depth), b.reshape(*shape[:-2], shape[-1], depth).mT)
+    # In a product, the examples join the axis that is summed anyway.
+    if primitive is ir.matmul and x.ndim > 2:
+        a, b = (ir.merged_into(each, x.ndim - 2) for each in (operands[0], operands[1].mT))
+        return ir.matmul(a, b.mT, **x.params)
+    if primitive in (ir.convolution_weights, ir.grouped_weights):
+        summed_axis = x.ndim - 3 - len(x.params.get("windows", [None]))
+        if summed_axis >= 0:
+            return primitive(*(ir.merged_into(each, summed_axis) for each in operands), **x.params)
     if primitive is ir.scatter and x.params["mode"] == "add" and len(operands) > 3:
         return ir.scatter(summed_over_examples(operands[0]), operands[1], *operands[3:], mode="add")
     if primitive is ir.constant and ir.literal(x) == 0:

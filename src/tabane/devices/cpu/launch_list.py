@@ -17,7 +17,6 @@ from tabane.compiler.lowering import lower
 from tabane.compiler.memory import ARENA, plan_memory
 from tabane.compiler.views import Storage, View
 from tabane.devices.cpu.jit import Jit
-from tabane.devices.cpu.kernels.attention import attention_launch
 from tabane.devices.cpu.kernels.indexing import check_launch, scatter_launch
 from tabane.devices.cpu.kernels.loop import loop_launch
 from tabane.devices.cpu.kernels.product import product_launch
@@ -80,8 +79,6 @@ def _launch_of(kernel: Kernel, machine: Machine) -> Launch | None:
     if isinstance(kernel, Loop):
         return product_launch(kernel, machine.target, machine.pool.threads) if kernel.product else loop_launch(kernel)
     node = kernel.node
-    if node.primitive in (ir.attention, ir.attention_gradient):
-        return attention_launch(kernel)
     if node.primitive is ir.largest:
         return selection_launch(kernel)
     if node.primitive is ir.scatter:

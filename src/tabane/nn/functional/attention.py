@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 from tabane.ir.errors import DTypeError, ShapeError
 from tabane.ir.types import FLOATS, bool_
-from tabane.nn.functional.arguments import check_fits, check_probability, narrow, wide
-from tabane.nn.functional.layers import dropout
+from tabane.nn.functional.arguments import check_fits, check_probability, wide
 from tabane.tensors import functions as ops
 from tabane.tensors.compile import compile
 from tabane.tensors.core import Tensor
@@ -31,16 +31,22 @@ def attention_weights(query: Tensor, key: Tensor, mask: Any, is_causal: bool, sc
     return ops.softmax(scores)
 
 
-def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
-    """Repeats each head of keys or values for the group of query heads that share it."""
-    if min(x.ndim, query.ndim) < 3 or not x.shape[-3] or query.shape[-3] % x.shape[-3]:
-        raise ShapeError(
-            f"{_NAME} with enable_gqa needs heads on axis -3 whose number divides that of the query's, "
-            f"got {x.shape} for a query of {query.shape}."
-        )
+def _in_groups(x: Tensor, groups: int, what: str) -> Tensor:
+    """Splits axis -3, the heads, into (groups, heads in each). An axis that is only broadcast stays so."""
+    if x.ndim < 3:
+        return x
     *lead, heads, length, width = x.shape
-    repeated = ops.broadcast_to(ops.expand_dims(x, -3), (*lead, heads, query.shape[-3] // heads, length, width))
-    return repeated.flatten(-4, -3)
+    if heads != 1 and (not groups or heads % groups):
+        raise ShapeError(f"{_NAME} with enable_gqa needs {what} whose heads form {groups} groups, got {x.shape}.")
+    return x.reshape(*lead, *((1, 1) if heads == 1 else (groups, heads // groups)), length, width)
+
+
+def _for_each_query(given: Any, batch_axes: int) -> Tensor:
+    """A number for each sequence of the batch, with axes to broadcast over heads and queries."""
+    x = ops.asarray(given)
+    if x.ndim > batch_axes:
+        raise ShapeError(f"{_NAME} needs one length or offset, or one for each sequence, got shape {x.shape}.")
+    return x.reshape(*x.shape, *(1,) * (batch_axes - x.ndim + 2)) if x.ndim else x
 
 
 @compile
@@ -54,18 +60,57 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    window: int | None = None,
+    key_lengths: Any = None,
+    query_offset: Any = None,
 ) -> Tensor:
     """softmax(scale · query @ key.mT) @ value, from (..., L, E), (..., S, E) and (..., S, V) to (..., L, V).
 
-    `attn_mask` broadcasts to (..., L, S): True where a query may attend, or floats to add to the scores. With
-    `is_causal`, query i sees only keys 0 to i. A query that sees no key gives zeros and gets no gradient. With
-    `enable_gqa`, key and value may have fewer heads (axis -3). Without a mask or dropout, the scores are never stored.
+    The scores are never stored, and keys that the last three arguments or `is_causal` hide cost no time. A query that
+    sees no key gives zeros and gets no gradient.
+
+    Args:
+        attn_mask: broadcasts to (..., L, S). True where a query may attend, or floats to add to the scores.
+        is_causal: the query at position i sees only keys 0 to i.
+        enable_gqa: key and value may have fewer heads (axis -3) than the query.
+        window: it sees only keys fewer than so many positions from its own.
+        key_lengths: how many keys each sequence of a padded batch (batch, heads, S, E) has.
+        query_offset: the first query's position, as one number or one for each sequence. For a key-value cache.
     """
     check_probability("dropout_p", dropout_p)
     q, k, v = map(ops.asarray, (query, key, value))
-    if enable_gqa:
-        k, v = _for_each_head(k, q), _for_each_head(v, q)
-    fused = ops.attention(q, k, v, causal=is_causal, scale=scale)  # checks the shapes; if unused, it never runs
-    if attn_mask is None and not dropout_p:
-        return fused
-    return narrow(dropout(attention_weights(q, k, attn_mask, is_causal, scale), dropout_p) @ wide(v), fused)
+    if min(q.ndim, k.ndim, v.ndim) < (3 if enable_gqa else 2):
+        axes = "(..., heads, length, width)" if enable_gqa else "(..., length, width)"
+        raise ShapeError(f"{_NAME} needs a query, key and value {axes}, got {q.shape}, {k.shape} and {v.shape}.")
+    limits = _limits(q, is_causal, window, key_lengths, query_offset)
+    mask = None if attn_mask is None else ops.asarray(attn_mask)
+    if not enable_gqa:
+        return ops.attention(q, k, v, scale=scale, mask=mask, dropout=dropout_p, **limits)
+    groups = k.shape[-3]
+    if q.shape[-3] < groups:
+        raise ShapeError(
+            f"{_NAME} with enable_gqa needs no more heads of keys than of queries, got {k.shape} and {q.shape}."
+        )
+    q, k, v = (_in_groups(x, groups, what) for x, what in ((q, "a query"), (k, "a key"), (v, "a value")))
+    mask = None if mask is None else _in_groups(mask, groups, "a mask")
+    limits = {name: ops.expand_dims(x, -2) if x.ndim else x for name, x in limits.items()}
+    if q.shape[-2] > 1:
+        return ops.attention(q, k, v, scale=scale, mask=mask, dropout=dropout_p, **limits).flatten(-4, -3)
+    # With one query, a group's heads take the place of the queries, so that its keys are read once.
+    mask = mask.swapaxes(-2, -3) if mask is not None and mask.ndim > 2 else mask
+    found = ops.attention(q.swapaxes(-2, -3), k, v, scale=scale, mask=mask, dropout=dropout_p, **limits)
+    return found.swapaxes(-2, -3).flatten(-4, -3)
+
+
+def _limits(q: Tensor, is_causal: bool, window: int | None, key_lengths: Any, query_offset: Any) -> dict[str, Any]:
+    """The range of keys that each query sees, as arguments of `tb.attention`."""
+    if window is not None and window < 1:
+        raise ValueError(f"{_NAME} needs a window of 1 or more, got {window}.")
+    batch_axes, positions = max(q.ndim - 3, 0), ops.arange(q.shape[-2], device=q.device)
+    if query_offset is not None:
+        positions = positions + _for_each_query(query_offset, batch_axes)
+    stops = [] if key_lengths is None else [_for_each_query(key_lengths, batch_axes)]
+    if is_causal or window is not None:
+        stops.append(positions + (1 if is_causal else window))
+    limits = {} if window is None else {"first_key": positions - (window - 1)}
+    return limits | ({"stop_key": functools.reduce(ops.minimum, stops)} if stops else {})

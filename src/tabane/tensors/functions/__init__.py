@@ -100,7 +100,7 @@ from tabane.tensors.functions.indexing import Indexer as Indexer, get_item as ge
 from tabane.tensors.functions.linalg import norm
 from tabane.tensors.functions.matrices import diag, diagonal, eye, trace, tril, triu
 from tabane.tensors.functions.patterns import flip, meshgrid, pad, repeat, roll, tile
-from tabane.tensors.functions.products import attention, dot, inner, matmul, outer, tensordot
+from tabane.tensors.functions.products import dot, grouped_matmul, inner, matmul, outer, tensordot
 from tabane.tensors.functions.reductions import (
     all,
     any,
@@ -122,6 +122,7 @@ from tabane.tensors.functions.reductions import (
     var,
 )
 from tabane.tensors.functions.segments import segment_max, segment_mean, segment_softmax, segment_sum
+from tabane.tensors.functions.sequences import attention, selective_scan
 from tabane.tensors.functions.shapes import (
     array_split,
     broadcast_to,
@@ -141,6 +142,7 @@ from tabane.tensors.functions.shapes import (
     unstack,
     vstack,
 )
+from tabane.tensors.functions.sliding import convolution, window_max
 from tabane.tensors.functions.sorting import argsort, median, sort, topk
 
 __all__ = [
@@ -174,6 +176,7 @@ __all__ = [
     "clip",
     "concat",
     "concatenate",
+    "convolution",
     "copysign",
     "cos",
     "cosh",
@@ -203,6 +206,7 @@ __all__ = [
     "full_like",
     "greater",
     "greater_equal",
+    "grouped_matmul",
     "hstack",
     "hypot",
     "inner",
@@ -265,6 +269,7 @@ __all__ = [
     "segment_mean",
     "segment_softmax",
     "segment_sum",
+    "selective_scan",
     "sigmoid",
     "sign",
     "sin",
@@ -298,6 +303,7 @@ __all__ = [
     "var",
     "vstack",
     "where",
+    "window_max",
     "zeros",
     "zeros_like",
 ]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from tabane import ir
 from tabane.ir import Node
-from tabane.ir.errors import ShapeError
-from tabane.ir.types import Shape, widened
+from tabane.ir.errors import DTypeError, ShapeError
+from tabane.ir.types import INTEGERS, Shape, widened
 from tabane.tensors.core import Tensor
 from tabane.tensors.functions.arguments import axes_of, integers, is_sequence, promoted, result_dtype, size_of
 from tabane.tensors.functions.contraction import contract
@@ -78,23 +77,24 @@ def outer(a: Any, b: Any, /) -> Tensor:
     return apply(_outer, (a, b))
 
 
-def _attention(q: Node, k: Node, v: Node, causal: bool, scale: float | None) -> Node:
-    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+def _grouped_matmul(x: Node, w: Node, choices: Node) -> Node:
+    if choices.dtype not in INTEGERS:
+        raise DTypeError(f"grouped_matmul needs integer choices, got {choices.dtype}.")
+    if w.ndim != 3 or x.shape != (*choices.shape, w.shape[1]):
         raise ShapeError(
-            "attention needs queries (..., L, E), keys (..., S, E) and values (..., S, V), "
-            f"got {q.shape}, {k.shape} and {v.shape}."
+            "grouped_matmul needs rows (..., in), matrices (groups, in, out) and a choice for each row (...), "
+            f"got {x.shape}, {w.shape} and {choices.shape}."
         )
-    dtype = result_dtype(q, k, v, floating=True)
-    lead = ir.broadcast_shapes("attention, on the axes before the last two,", *(x.shape[:-2] for x in (q, k, v)))
-    q, k, v = (ir.broadcast(x.astype(widened(dtype)), shape=lead + x.shape[-2:]) for x in (q, k, v))
-    if not q.shape[-1]:  # every score is 0
-        q, k = (ir.full((*x.shape[:-1], 1), 0, x.dtype) for x in (q, k))
-    if not (q.size and v.size):
-        return (q @ k.mT @ v).astype(dtype)
-    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    return ir.attention(q, k, v, scale=scale, causal=causal).results[0].astype(dtype)
+    dtype = result_dtype(x, w, floating=True)
+    checked = ir.check_index(choices, size=w.shape[0], wrap=False, ignore=None).reshape(choices.size)
+    x, w = x.astype(widened(dtype)).reshape(choices.size, w.shape[1]), w.astype(widened(dtype))
+    y = ir.grouped_matmul(x, w, checked, **ir.exact_precision(dtype))
+    return y.reshape(*choices.shape, w.shape[2]).astype(dtype)
 
 
-def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None) -> Tensor:
-    """softmax(scale * q @ k.mT) @ v, without ever holding all the scores. With `causal`, query i sees keys 0 to i."""
-    return apply(_attention, (q, k, v), bool(causal), None if scale is None else float(scale))
+def grouped_matmul(x: Any, matrices: Any, choices: Any, /) -> Tensor:
+    """Each row of `x` (..., in) times the one of `matrices` (groups, in, out) that `choices` (...) names for it.
+
+    The rows may come in any order, and only the chosen products are computed.
+    """
+    return apply(_grouped_matmul, (x, matrices, choices))

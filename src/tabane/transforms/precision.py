@@ -1,0 +1,21 @@
+"""Mixed precision: products round their operands, and everything else stays as it is."""
+
+from __future__ import annotations
+
+from tabane import ir
+from tabane.ir import Node, Program, per_program
+from tabane.ir.types import DType, float32
+
+_PRODUCTS = (ir.matmul, ir.grouped_matmul, ir.convolution, ir.convolution_transpose)
+
+
+@per_program
+def with_precision(program: Program, precision: DType) -> Program:
+    """`program` with its float32 products taken from operands rounded to `precision`. Their gradients follow suit."""
+
+    def lowered(node: Node, operands: tuple[Node, ...]) -> Node | None:
+        if node.primitive not in _PRODUCTS or node.dtype != float32:
+            return None
+        return node.primitive(*operands, **node.params | {"precision": precision})
+
+    return program.rewritten(lowered)
