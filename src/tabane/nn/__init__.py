@@ -27,6 +27,7 @@ from tabane.nn.layers.activations import (
 from tabane.nn.layers.attention import MultiheadAttention
 from tabane.nn.layers.basic import Dropout, Embedding, Flatten, Identity, LayerNorm, Linear
 from tabane.nn.layers.cells import GRUCell, LSTMCell, RNNCell
+from tabane.nn.layers.experts import MixtureOfExperts, TopKGate
 from tabane.nn.layers.losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -73,6 +74,7 @@ __all__ = [
     "LogSoftmax",
     "MSELoss",
     "Mish",
+    "MixtureOfExperts",
     "Module",
     "ModuleDict",
     "ModuleList",
@@ -92,6 +94,7 @@ __all__ = [
     "Softplus",
     "Softsign",
     "Tanh",
+    "TopKGate",
     "functional",
     "init",
     "utils",

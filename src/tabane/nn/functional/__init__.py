@@ -32,9 +32,13 @@ from tabane.nn.functional.losses import (
     nll_loss,
     smooth_l1_loss,
 )
+from tabane.nn.functional.output_layer import linear_cross_entropy
+from tabane.nn.functional.rotary import rotary_embedding, rotary_frequencies
+from tabane.nn.functional.routing import Routing, importance_load_loss, load_balancing_loss, router_z_loss
 from tabane.tensors.functions import one_hot, relu, sigmoid, tanh
 
 __all__ = [
+    "Routing",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
@@ -47,11 +51,14 @@ __all__ = [
     "hardswish",
     "hardtanh",
     "huber_loss",
+    "importance_load_loss",
     "kl_div",
     "l1_loss",
     "layer_norm",
     "leaky_relu",
     "linear",
+    "linear_cross_entropy",
+    "load_balancing_loss",
     "log_softmax",
     "logsigmoid",
     "mish",
@@ -61,6 +68,9 @@ __all__ = [
     "one_hot",
     "relu",
     "relu6",
+    "rotary_embedding",
+    "rotary_frequencies",
+    "router_z_loss",
     "scaled_dot_product_attention",
     "selu",
     "sigmoid",

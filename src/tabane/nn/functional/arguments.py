@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tabane.ir.errors import ShapeError
-from tabane.ir.types import FLOATS, HALVES, Array, int64, widened
+from tabane.ir.errors import DTypeError, ShapeError
+from tabane.ir.types import FLOATS, HALVES, INTEGERS, Array, int64, widened
 from tabane.tensors import functions as ops
 from tabane.tensors.core import Tensor
 from tabane.tensors.operands import holds_tensors, host_array
@@ -35,6 +35,18 @@ def as_operand(items: Sequence[Any]) -> Tensor | Array:
     return host_array(items or np.zeros(0, int64))
 
 
+def operand_if_list(given: Any) -> Any:
+    return as_operand(given) if isinstance(given, (list, tuple, range)) else given
+
+
+def integers_of(name: str, what: str, given: Any, beside: Tensor) -> Tensor:
+    """`given` as int64, on the device of `beside`."""
+    found = ops.asarray(given, device=beside.device)
+    if found.dtype not in INTEGERS:
+        raise DTypeError(f"{name} needs integer {what}, got {found.dtype}; convert with astype(tb.int64).")
+    return found.astype(int64)
+
+
 def either(name: str, dim: int | None, axis: int | None) -> int | None:
     """The axis, by PyTorch's name for it or by NumPy's."""
     if dim is not None and axis is not None:
@@ -58,6 +70,12 @@ def class_axis(name: str, x: Tensor, dim: int | None, axis: int | None) -> int:
 def check_probability(name: str, p: float) -> None:
     if not 0 <= p <= 1:
         raise ValueError(f"{name} must be from 0 to 1, got {p}.")
+
+
+def check_sizes(name: str, **sizes: int) -> None:
+    for what, size in sizes.items():
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise ValueError(f"{name} needs {what} to be an integer of 1 or more, got {size!r}.")
 
 
 def check_fits(name: str, what: str, given: Tensor, shape: tuple[int, ...]) -> None:

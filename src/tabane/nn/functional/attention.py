@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
-from tabane.ir.errors import DTypeError, ShapeError
-from tabane.ir.types import FLOATS, bool_
-from tabane.nn.functional.arguments import check_fits, check_probability, wide
+from tabane import ir
+from tabane.ir.errors import ShapeError
+from tabane.ir.types import Shape
+from tabane.nn.functional.arguments import check_fits, check_probability, check_sizes, integers_of, operand_if_list
 from tabane.tensors import functions as ops
 from tabane.tensors.compile import compile
 from tabane.tensors.core import Tensor
@@ -16,40 +16,83 @@ from tabane.tensors.core import Tensor
 _NAME = "scaled_dot_product_attention"
 
 
-def attention_weights(query: Tensor, key: Tensor, mask: Any, is_causal: bool, scale: float | None) -> Tensor:
-    """How much each query takes from each key, (..., L, S), in float32 or wider."""
-    scores = wide(query) @ wide(key).mT * (1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale)
-    if mask is not None:
-        mask = ops.asarray(mask)
-        if mask.dtype != bool_ and mask.dtype not in FLOATS:
-            raise DTypeError(f"{_NAME} needs a mask of bools, or of floats to add, got {mask.dtype}; use mask != 0.")
-        check_fits(_NAME, "a mask", mask, scores.shape)
-        scores = ops.where(mask, scores, -math.inf) if mask.dtype == bool_ else scores + mask.astype(scores.dtype)
-    if is_causal:
-        queries, keys = (ops.arange(length, device=scores.device) for length in scores.shape[-2:])
-        scores = ops.where(keys <= queries[:, None], scores, -math.inf)
-    return ops.softmax(scores)
+def _queries_shape(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> Shape:
+    """The result's shape without its last axis, (..., L)."""
+    own = 3 if grouped else 2
+    got = f"got {q.shape}, {k.shape} and {v.shape}"
+    if min(q.ndim, k.ndim, v.ndim) < own or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        lead = "..., heads" if grouped else "..."
+        raise ShapeError(f"{_NAME} needs queries ({lead}, L, E), keys ({lead}, S, E) and values ({lead}, S, V), {got}.")
+    if grouped and (k.shape[-3] != v.shape[-3] or not 0 < k.shape[-3] <= q.shape[-3] or q.shape[-3] % k.shape[-3]):
+        raise ShapeError(
+            f"{_NAME} with enable_gqa needs as many heads (axis -3) of values as of keys, "
+            f"and a multiple of that of queries, {got}."
+        )
+    try:
+        return ir.broadcast_shapes(_NAME, *(x.shape[:-own] for x in (q, k, v))) + q.shape[-own:-1]
+    except ShapeError:
+        remedy = "" if grouped else "; for fewer heads of keys than of queries, pass enable_gqa=True"
+        raise ShapeError(f"{_NAME} needs leading axes that broadcast, {got}{remedy}.") from None
 
 
-def _in_groups(x: Tensor, groups: int, what: str) -> Tensor:
-    """Splits axis -3, the heads, into (groups, heads in each). An axis that is only broadcast stays so."""
-    if x.ndim < 3:
+def _for_each_sequence(what: str, given: Any, q: Tensor, queries: Shape) -> Tensor:
+    """Integers for the first of the leading axes, with more axes to broadcast over the others and the queries."""
+    x, lead = integers_of(_NAME, what, given, q), queries[:-1]
+    if x.ndim > len(lead) or any(a not in (1, b) for a, b in zip(x.shape, lead)):
+        raise ShapeError(
+            f"{_NAME} needs {what} to be one number, or to have the first of the leading axes {lead}, "
+            f"got shape {x.shape}."
+        )
+    return x.reshape(*x.shape, *(1,) * (len(queries) - x.ndim)) if x.ndim else x
+
+
+def _key_ranges(
+    q: Tensor, queries: Shape, is_causal: bool, window: int | None, key_lengths: Any, query_offset: Any
+) -> dict[str, Tensor]:
+    """The keys that each query sees, as arguments of `tb.attention`."""
+    positions, ranges, stops = ops.arange(queries[-1], device=q.device), {}, []
+    if query_offset is not None:
+        positions = positions + _for_each_sequence("query_offset", query_offset, q, queries)
+    if key_lengths is not None:
+        stops.append(_for_each_sequence("key_lengths", key_lengths, q, queries))
+    if window is not None:
+        check_sizes(_NAME, window=window)
+        ranges["first_key"] = positions - (window - 1)
+    if is_causal or window is not None:
+        stops.append(positions + (1 if is_causal else window))
+    return ranges | ({"stop_key": functools.reduce(ops.minimum, stops)} if stops else {})
+
+
+def _in_groups(x: Tensor, axis: int, groups: int, swapped: bool) -> Tensor:
+    """Splits the heads at `axis`, if x has them, into (groups, heads in each). `swapped` moves the latter one later."""
+    if x.ndim < -axis:
         return x
-    *lead, heads, length, width = x.shape
-    if heads != 1 and (not groups or heads % groups):
-        raise ShapeError(f"{_NAME} with enable_gqa needs {what} whose heads form {groups} groups, got {x.shape}.")
-    return x.reshape(*lead, *((1, 1) if heads == 1 else (groups, heads // groups)), length, width)
-
-
-def _for_each_query(given: Any, batch_axes: int) -> Tensor:
-    """A number for each sequence of the batch, with axes to broadcast over heads and queries."""
-    x = ops.asarray(given)
-    if x.ndim > batch_axes:
-        raise ShapeError(f"{_NAME} needs one length or offset, or one for each sequence, got shape {x.shape}.")
-    return x.reshape(*x.shape, *(1,) * (batch_axes - x.ndim + 2)) if x.ndim else x
+    heads = (1, 1) if x.shape[axis] == 1 else (groups, x.shape[axis] // groups)
+    x = x.reshape(*x.shape[:axis], *heads, *x.shape[axis + 1 :])
+    return x.swapaxes(axis, axis + 1) if swapped else x
 
 
 @compile
+def _attend(
+    operands: tuple[Any, ...], mask: Any, dropout: float, scale: float | None, grouped: bool, *limits: Any
+) -> Tensor:
+    check_probability("dropout_p", dropout)
+    q, k, v = map(ops.asarray, operands)
+    queries = _queries_shape(q, k, v, grouped)
+    extras = _key_ranges(q, queries, *limits)
+    if mask is not None:
+        extras["mask"] = ops.asarray(mask, device=q.device)
+        check_fits(_NAME, "a mask", extras["mask"], (*queries, k.shape[-2]))
+    # With one query, a group's heads take the place of the queries, so that its keys are read once.
+    heads_as_queries = grouped and queries[-1] == 1
+    if grouped:
+        split = functools.partial(_in_groups, groups=k.shape[-3], swapped=heads_as_queries)
+        extras = {name: split(x, -3 if name == "mask" else -2) for name, x in extras.items()}
+        q, k, v = split(q, -3), ops.expand_dims(k, -3), ops.expand_dims(v, -3)
+    found = ops.attention(q, k, v, causal=False, scale=scale, dropout=dropout, **extras)
+    return found.reshape(*queries, v.shape[-1])
+
+
 def scaled_dot_product_attention(
     query: Any,
     key: Any,
@@ -66,51 +109,17 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """softmax(scale · query @ key.mT) @ value, from (..., L, E), (..., S, E) and (..., S, V) to (..., L, V).
 
-    The scores are never stored, and keys that the last three arguments or `is_causal` hide cost no time. A query that
-    sees no key gives zeros and gets no gradient.
+    The scores are never stored, and keys that `is_causal`, `window` or `key_lengths` hide cost no time. A query sees
+    the keys that every argument allows. One that sees none gives zeros and gets no gradient.
 
     Args:
         attn_mask: broadcasts to (..., L, S). True where a query may attend, or floats to add to the scores.
         is_causal: the query at position i sees only keys 0 to i.
         enable_gqa: key and value may have fewer heads (axis -3) than the query.
-        window: it sees only keys fewer than so many positions from its own.
-        key_lengths: how many keys each sequence of a padded batch (batch, heads, S, E) has.
-        query_offset: the first query's position, as one number or one for each sequence. For a key-value cache.
+        window: a query sees only keys fewer than so many positions from its own.
+        key_lengths: how many keys count, before the padding. One number, or one for each sequence: an array with the
+            first of the leading axes, such as (batch,) for keys (batch, heads, S, E).
+        query_offset: the first query's position, given likewise. For a key-value cache.
     """
-    check_probability("dropout_p", dropout_p)
-    q, k, v = map(ops.asarray, (query, key, value))
-    if min(q.ndim, k.ndim, v.ndim) < (3 if enable_gqa else 2):
-        axes = "(..., heads, length, width)" if enable_gqa else "(..., length, width)"
-        raise ShapeError(f"{_NAME} needs a query, key and value {axes}, got {q.shape}, {k.shape} and {v.shape}.")
-    limits = _limits(q, is_causal, window, key_lengths, query_offset)
-    mask = None if attn_mask is None else ops.asarray(attn_mask)
-    if not enable_gqa:
-        return ops.attention(q, k, v, scale=scale, mask=mask, dropout=dropout_p, **limits)
-    groups = k.shape[-3]
-    if q.shape[-3] < groups:
-        raise ShapeError(
-            f"{_NAME} with enable_gqa needs no more heads of keys than of queries, got {k.shape} and {q.shape}."
-        )
-    q, k, v = (_in_groups(x, groups, what) for x, what in ((q, "a query"), (k, "a key"), (v, "a value")))
-    mask = None if mask is None else _in_groups(mask, groups, "a mask")
-    limits = {name: ops.expand_dims(x, -2) if x.ndim else x for name, x in limits.items()}
-    if q.shape[-2] > 1:
-        return ops.attention(q, k, v, scale=scale, mask=mask, dropout=dropout_p, **limits).flatten(-4, -3)
-    # With one query, a group's heads take the place of the queries, so that its keys are read once.
-    mask = mask.swapaxes(-2, -3) if mask is not None and mask.ndim > 2 else mask
-    found = ops.attention(q.swapaxes(-2, -3), k, v, scale=scale, mask=mask, dropout=dropout_p, **limits)
-    return found.swapaxes(-2, -3).flatten(-4, -3)
-
-
-def _limits(q: Tensor, is_causal: bool, window: int | None, key_lengths: Any, query_offset: Any) -> dict[str, Any]:
-    """The range of keys that each query sees, as arguments of `tb.attention`."""
-    if window is not None and window < 1:
-        raise ValueError(f"{_NAME} needs a window of 1 or more, got {window}.")
-    batch_axes, positions = max(q.ndim - 3, 0), ops.arange(q.shape[-2], device=q.device)
-    if query_offset is not None:
-        positions = positions + _for_each_query(query_offset, batch_axes)
-    stops = [] if key_lengths is None else [_for_each_query(key_lengths, batch_axes)]
-    if is_causal or window is not None:
-        stops.append(positions + (1 if is_causal else window))
-    limits = {} if window is None else {"first_key": positions - (window - 1)}
-    return limits | ({"stop_key": functools.reduce(ops.minimum, stops)} if stops else {})
+    limits = is_causal, window, operand_if_list(key_lengths), operand_if_list(query_offset)
+    return _attend((query, key, value), attn_mask, dropout_p, scale, enable_gqa, *limits)

@@ -13,20 +13,20 @@ from tabane.tensors.compile import compile
 from tabane.tensors.core import Tensor
 
 
-def _check_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def check_linear(name: str, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if weight.ndim not in (1, 2) or input.shape[-1:] != weight.shape[-1:]:
         raise ShapeError(
-            f"linear needs an input (..., in) and a weight (out, in), got {input.shape} and {weight.shape}."
+            f"{name} needs an input (..., in) and a weight (out, in), got {input.shape} and {weight.shape}."
         )
     if bias is not None and bias.shape not in (weight.shape[:-1], ()):
-        raise ShapeError(f"linear needs a bias of shape {weight.shape[:-1]} for {weight.shape}, got {bias.shape}.")
+        raise ShapeError(f"{name} needs a bias of shape {weight.shape[:-1]} for {weight.shape}, got {bias.shape}.")
 
 
 @compile
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     """input @ weight.T + bias, from (..., in) to (..., out), with a weight of shape (out, in)."""
     x, w, b = ops.asarray(input), ops.asarray(weight), None if bias is None else ops.asarray(bias)
-    _check_linear(x, w, b)
+    check_linear("linear", x, w, b)
     return x @ w.T if b is None else x @ w.T + b
 
 

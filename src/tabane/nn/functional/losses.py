@@ -9,12 +9,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-from tabane.ir.errors import DTypeError, ShapeError
-from tabane.ir.types import FLOATS, INTEGERS, bool_, int64
+from tabane.ir.errors import ShapeError
+from tabane.ir.types import FLOATS, bool_
 from tabane.nn.functional.activations import logsigmoid
-from tabane.nn.functional.arguments import as_operand, check_fits, check_probability, class_axis, wide
+from tabane.nn.functional.arguments import check_fits, check_probability, class_axis, integers_of, operand_if_list, wide
 from tabane.tensors import functions as ops
 from tabane.tensors.compile import compile
 from tabane.tensors.core import Tensor
@@ -28,9 +28,7 @@ def loss(formula: _Loss) -> _Loss:
 
     @functools.wraps(formula)
     def call(input: Any, target: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if isinstance(target, (list, tuple)):
-            target = as_operand(target)
-        return compiled(input, target, *args, **kwargs)
+        return compiled(input, operand_if_list(target), *args, **kwargs)
 
     return cast(_Loss, call)
 
@@ -81,31 +79,61 @@ def _class_weights(name: str, weight: Any, scores: Tensor) -> Tensor | None:
     return found
 
 
-def _label_loss(
-    name: str, log_p: Tensor, labels: Tensor, weight: Any, ignore_index: int, reduction: str, smoothing: float
-) -> Tensor:
-    """The loss of class indices, given log-probabilities along the last axis."""
-    if labels.dtype not in INTEGERS:
-        raise DTypeError(f"{name} needs integer class indices, got {labels.dtype}; convert with astype(tb.int64).")
-    classes, weights = log_p.shape[-1], _class_weights(name, weight, log_p)
-    if labels.shape != log_p.shape[:-1]:
-        raise ShapeError(
-            f"{name} needs class indices of shape {log_p.shape[:-1]}, one for each row of {classes} scores, "
-            f"got {labels.shape}."
-        )
-    # Selecting fuses with the softmax, which a gather would not; multiplying by a one-hot row would turn -inf to NaN.
-    chosen = ops.one_hot(labels, classes, bool_, ignore=ignore_index)
-    counted = labels.astype(int64) != ignore_index
-    losses = -ops.where(chosen, log_p, 0.0).sum(-1)
-    if weights is None:
-        shares = counted.astype(log_p.dtype)
-    else:
-        shares = ops.where(chosen, weights, 0.0).sum(-1)
-        losses = losses * shares
-    if smoothing:
-        spread = -(log_p if weights is None else log_p * weights).mean(-1)
-        losses = (1 - smoothing) * losses + smoothing * ops.where(counted, spread, 0.0)
-    return _reduced(losses, reduction, shares)
+def _z_term(log_total: Tensor, z_loss: float) -> Tensor:
+    if not z_loss > 0:
+        raise ValueError(f"z_loss must be 0 or more, got {z_loss}.")
+    return z_loss * ops.square(log_total)
+
+
+class Predictions(NamedTuple):
+    """All that a loss of class indices needs to know of each row's scores."""
+
+    of_label: Tensor  # the label's log-probability
+    mean: Tensor  # the mean of the log-probabilities
+    log_total: Tensor  # the log-sum-exp of the logits
+
+
+class LabelLoss(NamedTuple):
+    """The settings of a loss of class indices."""
+
+    name: str
+    ignore_index: int
+    reduction: str
+    smoothing: float = 0.0
+    z_loss: float = 0.0
+
+    def read_labels(self, target: Tensor, scores: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """The labels of scores of that shape, as int64, and which of them count."""
+        labels = integers_of(self.name, "class indices", target, target)
+        if labels.shape != scores[:-1]:
+            raise ShapeError(
+                f"{self.name} needs class indices of shape {scores[:-1]}, one for each row of {scores[-1]} scores, "
+                f"got {labels.shape}."
+            )
+        return labels, labels != self.ignore_index
+
+    def of(self, predictions: Predictions, counted: Tensor, shares: Tensor | None = None) -> Tensor:
+        """`shares` are the weights of the labels' classes, if they have any."""
+        check_probability("label_smoothing", self.smoothing)
+
+        def weighted(x: Tensor) -> Tensor:
+            return x if shares is None else x * shares
+
+        losses = weighted(-predictions.of_label)
+        if self.smoothing:
+            losses = (1 - self.smoothing) * losses - self.smoothing * predictions.mean
+        if self.z_loss:
+            losses = losses + weighted(_z_term(predictions.log_total, self.z_loss))
+        return _reduced(ops.where(counted, losses, 0.0), self.reduction, weighted(counted.astype(losses.dtype)))
+
+    def of_scores(self, logits: Tensor, log_p: Tensor, target: Tensor, weight: Any) -> Tensor:
+        """The loss, given every class's score along the last axis."""
+        (_, counted), weights = self.read_labels(target, log_p.shape), _class_weights(self.name, weight, log_p)
+        # Selecting fuses with the softmax, which a gather would not; multiplying by a one-hot row turns -inf to NaN.
+        chosen = ops.one_hot(target, log_p.shape[-1], bool_, ignore=self.ignore_index)
+        mean = (log_p if weights is None else log_p * weights).mean(-1)
+        predictions = Predictions(ops.where(chosen, log_p, 0.0).sum(-1), mean, ops.logsumexp(logits, -1))
+        return self.of(predictions, counted, None if weights is None else ops.where(chosen, weights, 0.0).sum(-1))
 
 
 def _times(p: Tensor, log: Tensor) -> Tensor:
@@ -113,17 +141,22 @@ def _times(p: Tensor, log: Tensor) -> Tensor:
     return p * ops.where((p == 0) & ops.isinf(log), 0.0, log)
 
 
-def _distribution_loss(x: Tensor, target: Tensor, axis: int, weight: Any, reduction: str, smoothing: float) -> Tensor:
+def _distribution_loss(x: Tensor, target: Tensor, axis: int, weight: Any, loss: LabelLoss) -> Tensor:
+    check_probability("label_smoothing", loss.smoothing)
     if target.shape != x.shape:
         raise ShapeError(
             f"cross_entropy takes a float target as probabilities, which need the input's shape {x.shape}, "
             f"got {target.shape}; class indices must be integers."
         )
     log_p, p = ops.log_softmax(ops.moveaxis(x, axis, -1)), ops.moveaxis(target.astype(x.dtype), axis, -1)
-    if smoothing:
-        p = p * (1 - smoothing) + smoothing / log_p.shape[-1]
+    if loss.smoothing:
+        p = p * (1 - loss.smoothing) + loss.smoothing / log_p.shape[-1]
     weights = _class_weights("cross_entropy", weight, log_p)
-    return _reduced(-_times(p if weights is None else p * weights, log_p).sum(-1), reduction)
+    p = p if weights is None else p * weights
+    losses = -_times(p, log_p).sum(-1)
+    if loss.z_loss:
+        losses = losses + p.sum(-1) * _z_term(ops.logsumexp(x, axis), loss.z_loss)
+    return _reduced(losses, loss.reduction)
 
 
 @loss
@@ -135,6 +168,7 @@ def cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
     dim: int | None = None,
     axis: int | None = None,
 ) -> Tensor:
@@ -142,14 +176,14 @@ def cross_entropy(
 
     `target` holds class indices, without that axis, or probabilities, with it. Indices out of range raise, except
     `ignore_index`, which adds nothing and is not counted in a mean. The mean of nothing but those is 0.
+    `z_loss` adds that multiple of each row's squared log-sum-exp, which keeps the logits from drifting.
     """
-    check_probability("label_smoothing", label_smoothing)
-    x = wide(input)
+    x, settings = wide(input), LabelLoss("cross_entropy", ignore_index, reduction, label_smoothing, z_loss)
     y, axis = ops.asarray(target, device=x.device), class_axis("cross_entropy", x, dim, axis)
     if y.dtype in FLOATS:
-        return _distribution_loss(x, y, axis, weight, reduction, label_smoothing)
-    log_p = ops.log_softmax(ops.moveaxis(x, axis, -1))
-    return _label_loss("cross_entropy", log_p, y, weight, ignore_index, reduction, label_smoothing)
+        return _distribution_loss(x, y, axis, weight, settings)
+    logits = ops.moveaxis(x, axis, -1)
+    return settings.of_scores(logits, ops.log_softmax(logits), y, weight)
 
 
 @loss
@@ -166,7 +200,8 @@ def nll_loss(
     """`cross_entropy` of class indices, for an input that holds log-probabilities."""
     x = wide(input)
     log_p = ops.moveaxis(x, class_axis("nll_loss", x, dim, axis), -1)
-    return _label_loss("nll_loss", log_p, ops.asarray(target, device=x.device), weight, ignore_index, reduction, 0.0)
+    labels = ops.asarray(target, device=x.device)
+    return LabelLoss("nll_loss", ignore_index, reduction).of_scores(log_p, log_p, labels, weight)
 
 
 @loss

@@ -9,7 +9,6 @@ from tabane.ir.errors import DTypeError, ShapeError
 from tabane.ir.types import FLOATS, bool_
 from tabane.nn import functional as F, init
 from tabane.nn.functional.arguments import check_probability, narrow, wide
-from tabane.nn.functional.attention import attention_weights
 from tabane.nn.layers.basic import Linear, blank
 from tabane.nn.module import Module
 from tabane.tensors import functions as ops
@@ -77,8 +76,8 @@ class MultiheadAttention(Module):
         """The output, shaped like `query`, and the weights ([N,] [heads,] L, S), or None unless `need_weights`.
 
         `key_padding_mask` is ([N,] S), and `attn_mask` is (L, S) or (N·heads, L, S). Each holds floats to add, or
-        True where attention is *not* allowed. `is_causal` needs no mask. With no mask, no dropout and
-        need_weights=False, the fused kernel runs.
+        True where attention is *not* allowed. `is_causal` needs no mask. With need_weights=False, the scores are
+        never stored.
         """
         inputs = (query,) if query is key is value else (query, key, value)
         return self._attend(inputs, key_padding_mask, attn_mask, is_causal, need_weights, average_attn_weights)
@@ -91,7 +90,7 @@ class MultiheadAttention(Module):
         mask, p = self._joint_mask(padding, mask, q, k), self.dropout if self.training else 0.0
         weights = None
         if need_weights:
-            weights = F.dropout(attention_weights(q, k, mask, is_causal, None), p)
+            weights = F.dropout(_attention_weights(q, k, mask, is_causal), p)
             heads = narrow(weights @ wide(v), v)
             weights = narrow(weights.mean(-3) if average else weights, v)
         else:
@@ -138,6 +137,17 @@ class MultiheadAttention(Module):
             by_key = _additive("key_padding_mask", padding, (*batch, keys)).reshape(*batch, 1, 1, keys)
             joint = by_key if joint is None else joint + by_key
         return joint
+
+
+def _attention_weights(q: Tensor, k: Tensor, added: Tensor | None, is_causal: bool) -> Tensor:
+    """How much each query takes from each key, (..., L, S), in float32 or wider."""
+    scores = wide(q) @ wide(k).mT * q.shape[-1] ** -0.5
+    if added is not None:
+        scores = scores + added.astype(scores.dtype)
+    if is_causal:
+        queries, keys = (ops.arange(length, device=scores.device) for length in scores.shape[-2:])
+        scores = ops.where(keys <= queries[:, None], scores, -math.inf)
+    return ops.softmax(scores)
 
 
 def _additive(name: str, given: Any, *shapes: tuple[int, ...]) -> Tensor:

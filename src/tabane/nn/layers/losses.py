@@ -49,12 +49,13 @@ class CrossEntropyLoss(_WeightedLoss):
         ignore_index: int = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
         dim: int | None = None,
         axis: int | None = None,
     ) -> None:
         super().__init__(weight, reduction=reduction)
         check_probability("label_smoothing", label_smoothing)
-        self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
+        self.ignore_index, self.label_smoothing, self.z_loss = ignore_index, label_smoothing, z_loss
         self.axis = either("CrossEntropyLoss", dim, axis)
 
     def forward(self, input: Any, target: Any) -> Tensor:
@@ -65,6 +66,7 @@ class CrossEntropyLoss(_WeightedLoss):
             ignore_index=self.ignore_index,
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
+            z_loss=self.z_loss,
             axis=self.axis,
         )
 
