@@ -20,7 +20,17 @@ from tabane.nn.functional.activations import (
     softsign,
 )
 from tabane.nn.functional.attention import scaled_dot_product_attention
-from tabane.nn.functional.layers import dropout, embedding, layer_norm, linear
+from tabane.nn.functional.convolutions import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    standardize_weight,
+)
+from tabane.nn.functional.dropouts import dropout1d, dropout2d, dropout3d, stochastic_depth
+from tabane.nn.functional.layers import dropout, embedding, layer_norm, linear, rms_norm
 from tabane.nn.functional.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -32,26 +42,65 @@ from tabane.nn.functional.losses import (
     nll_loss,
     smooth_l1_loss,
 )
+from tabane.nn.functional.normalization import batch_norm, group_norm, instance_norm
 from tabane.nn.functional.output_layer import linear_cross_entropy
+from tabane.nn.functional.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+from tabane.nn.functional.resizing import interpolate
 from tabane.nn.functional.rotary import rotary_embedding, rotary_frequencies
 from tabane.nn.functional.routing import Routing, importance_load_loss, load_balancing_loss, router_z_loss
+from tabane.nn.functional.spatial import pad
 from tabane.tensors.functions import one_hot, relu, sigmoid, tanh
 
 __all__ = [
     "Routing",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "cross_entropy",
     "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
     "elu",
     "embedding",
     "gelu",
     "glu",
+    "group_norm",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
     "huber_loss",
     "importance_load_loss",
+    "instance_norm",
+    "interpolate",
     "kl_div",
     "l1_loss",
     "layer_norm",
@@ -61,13 +110,18 @@ __all__ = [
     "load_balancing_loss",
     "log_softmax",
     "logsigmoid",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "mish",
     "mse_loss",
     "nll_loss",
     "normalize",
     "one_hot",
+    "pad",
     "relu",
     "relu6",
+    "rms_norm",
     "rotary_embedding",
     "rotary_frequencies",
     "router_z_loss",
@@ -79,5 +133,7 @@ __all__ = [
     "softmax",
     "softplus",
     "softsign",
+    "standardize_weight",
+    "stochastic_depth",
     "tanh",
 ]

@@ -1,9 +1,11 @@
-"""The functions behind Linear, Embedding, LayerNorm and Dropout."""
+"""The functions behind Linear, Embedding, LayerNorm, RMSNorm and Dropout."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from tabane.ir.errors import DTypeError, ShapeError
 from tabane.ir.types import INTEGERS, int64
@@ -58,12 +60,14 @@ def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> Tensor
     return _embedding(input, weight, padding_idx)
 
 
-def _check_layer_norm(x: Tensor, shape: tuple[int, ...], **affine: Any) -> None:
+def _normalized_axes(name: str, x: Tensor, normalized_shape: int | Sequence[int], **affine: Any) -> range:
+    shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape:
-        raise ShapeError(f"layer_norm needs an input whose last axes are normalized_shape {shape}, got {x.shape}.")
-    for name, given in affine.items():
+        raise ShapeError(f"{name} needs an input whose last axes are normalized_shape {shape}, got {x.shape}.")
+    for what, given in affine.items():
         if given is not None and (found := ops.asarray(given).shape) != shape:
-            raise ShapeError(f"layer_norm needs a {name} of shape {shape}, got {found}.")
+            raise ShapeError(f"{name} needs a {what} of shape {shape}, got {found}.")
+    return range(-len(shape), 0)
 
 
 @compile
@@ -72,9 +76,7 @@ def layer_norm(
 ) -> Tensor:
     """Gives the last axes mean 0 and variance 1, then scales and shifts them. Statistics are float32 or wider."""
     x = wide(input)
-    shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
-    _check_layer_norm(x, shape, weight=weight, bias=bias)
-    axes = range(-len(shape), 0)
+    axes = _normalized_axes("layer_norm", x, normalized_shape, weight=weight, bias=bias)
     centred = x - x.mean(axes, keepdims=True)
     y = centred * ops.rsqrt((centred * centred).mean(axes, keepdims=True) + eps)
     y = y if weight is None else y * weight
@@ -82,9 +84,22 @@ def layer_norm(
 
 
 @compile
-def _dropout(input: Any, p: float) -> Tensor:
+def rms_norm(input: Any, normalized_shape: int | Sequence[int], weight: Any = None, eps: float | None = None) -> Tensor:
+    """Gives the last axes a mean square of 1, then scales them. `eps` defaults to float32's or float64's epsilon."""
     x = wide(input)
-    return narrow(ops.where(random.bernoulli(p=p, like=x), 0.0, x * (1 / (1 - p) if p < 1 else 0.0)), input)
+    axes = _normalized_axes("rms_norm", x, normalized_shape, weight=weight)
+    y = x * ops.rsqrt((x * x).mean(axes, keepdims=True) + (float(np.finfo(x.dtype).eps) if eps is None else eps))
+    return narrow(y if weight is None else y * weight, input)
+
+
+def dropped(input: Any, mask: Tensor, p: float) -> Tensor:
+    """Zeros where `mask` is true, as it is with probability `p`. The rest is scaled to keep the expected value."""
+    return narrow(ops.where(mask, 0.0, wide(input) * (1 / (1 - p) if p < 1 else 0.0)), input)
+
+
+@compile
+def _dropout(input: Any, p: float) -> Tensor:
+    return dropped(input, random.bernoulli(p=p, like=input), p)
 
 
 def dropout(input: Any, p: float = 0.5, training: bool = True) -> Tensor:

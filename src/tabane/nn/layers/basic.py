@@ -22,6 +22,14 @@ def blank(shape: Any, dtype: Any, device: Any) -> Parameter:
     return Parameter(ops.zeros(shape, dtype, device))
 
 
+def reset_uniform(fan_in: int, weight: Parameter, bias: Parameter | None) -> None:
+    """Fills both uniformly in ±1/√fan_in."""
+    bound = 1 / math.sqrt(fan_in) if fan_in else 0.0
+    init.uniform_(weight, -bound, bound)
+    if bias is not None:
+        init.uniform_(bias, -bound, bound)
+
+
 class Identity(Module):
     """Returns its input. It accepts any settings, so that it can stand in for another layer."""
 
@@ -54,10 +62,7 @@ class Linear(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0.0
-        init.uniform_(self.weight, -bound, bound)
-        if self.bias is not None:
-            init.uniform_(self.bias, -bound, bound)
+        reset_uniform(self.in_features, self.weight, self.bias)
 
     def forward(self, input: Any) -> Tensor:
         return F.linear(input, self.weight, self.bias)
@@ -104,7 +109,22 @@ class Embedding(Module):
         return F.embedding(input, self.weight, self.padding_idx)
 
 
-class LayerNorm(Module):
+class Affine(Module):
+    """The base of the norms, whose optional `weight` starts at 1 and `bias` at 0."""
+
+    def __init__(self, shape: Any, affine: bool, bias: bool, device: Any, dtype: Any) -> None:
+        self.weight = blank(shape, dtype, device) if affine else None
+        self.bias = blank(shape, dtype, device) if affine and bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            init.ones_(self.weight)
+        if self.bias is not None:
+            init.zeros_(self.bias)
+
+
+class LayerNorm(Affine):
     """Gives the last axes, `normalized_shape`, mean 0 and variance 1, then applies a learned scale and shift."""
 
     def __init__(
@@ -118,15 +138,7 @@ class LayerNorm(Module):
     ) -> None:
         self.normalized_shape = shape = shape_of("LayerNorm", normalized_shape)
         self.eps, self.elementwise_affine = eps, elementwise_affine
-        self.weight = blank(shape, dtype, device) if elementwise_affine else None
-        self.bias = blank(shape, dtype, device) if elementwise_affine and bias else None
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        if self.weight is not None:
-            init.ones_(self.weight)
-        if self.bias is not None:
-            init.zeros_(self.bias)
+        super().__init__(shape, elementwise_affine, bias, device, dtype)
 
     def forward(self, input: Any) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
