@@ -7,7 +7,7 @@ import json
 import math
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -52,8 +52,8 @@ class HubFields:
     def read(cls, path: Path) -> Self:
         return cls(read_json(path), str(path))
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._values
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
 
     def take(self, name: str, default: Any = _REQUIRED, kind: Any = None) -> Any:
         """The field, or `default` if it is absent. Without a default, it must be there.
@@ -102,8 +102,9 @@ class HubFields:
         names = {name: name for name in defaults if name not in given} if names is None else names
         return cls(**{ours: self.take(theirs, defaults[ours], kinds[ours]) for ours, theirs in names.items()}, **given)
 
-    def finish(self) -> None:
-        if left := [f"{name}={json.dumps(value)}" for name, value in self._values.items() if name not in self._read]:
+    def finish(self, *, allow_null: bool = False) -> None:
+        unread = {name: value for name, value in self._values.items() if name not in self._read}
+        if left := [f"{name}={json.dumps(x):.80}" for name, x in unread.items() if x is not None or not allow_null]:
             raise UnsupportedError(
                 f"{self.source} has fields that Tabane does not support: {', '.join(left)}. "
                 "Delete those that do not affect the model, in a copy of its folder."

@@ -99,7 +99,8 @@ def write_checkpoint(folder: Path, config: Mapping[str, Any], weights: Mapping[s
     with contextlib.ExitStack() as commits:  # it commits in reverse order
         changed = write_settings(folder / CONFIG, config, commits)
         # Readers prefer the single file to an index.
-        commits.push(_unless_failed(folder / (INDEX if WEIGHTS in shards else WEIGHTS)))
+        outdated = folder / (INDEX if WEIGHTS in shards else WEIGHTS)
+        commits.push(lambda error, *_: None if error else outdated.unlink(missing_ok=True))
         if WEIGHTS not in shards:
             size = sum(x.nbytes for x in weights.values())
             files = {key: name for name, shard in shards.items() for key in shard}
@@ -111,10 +112,6 @@ def write_checkpoint(folder: Path, config: Mapping[str, Any], weights: Mapping[s
     for path in folder.iterdir():
         if _OUR_SHARD.fullmatch(path.name) and path.name not in shards:
             path.unlink()
-
-
-def _unless_failed(outdated: Path) -> Any:
-    return lambda error, *_: None if error else outdated.unlink(missing_ok=True)
 
 
 def _split(weights: Mapping[str, Array], shard_bytes: int) -> list[dict[str, Array]]:

@@ -1,0 +1,47 @@
+"""Where a checkpoint's files come from: a folder, or the Hugging Face Hub through its cache."""
+
+from __future__ import annotations
+
+import glob
+import importlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def from_extra(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"this needs {error.name}; run: pip install 'tabane[hub]'", name=error.name) from None
+
+
+class Source:
+    """A folder if there is one of that name, and otherwise `owner/name` on the Hub. Only named files are fetched."""
+
+    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name = os.fspath(name_or_folder)
+        self._folder, self._revision = Path(self.name).expanduser(), revision
+        self._is_local = self._folder.is_dir()
+        if self._is_local and revision is not None:
+            raise ValueError(f"{self.name} is a folder, so it has no revision {revision!r}; leave that out.")
+        if not self._is_local and (self._folder.exists() or not _HUB_NAME.fullmatch(self.name)):
+            raise FileNotFoundError(f"{self.name!r} is neither a folder nor a name on the Hub, as in 'owner/model'.")
+
+    def files(self, *names: str) -> dict[str, Path]:
+        """Those of the files that the checkpoint has."""
+        folder = self._folder if self._is_local else self._download(names)
+        return {name: folder / name for name in names if (folder / name).is_file()}
+
+    def _download(self, names: tuple[str, ...]) -> Path:
+        hub = from_extra("huggingface_hub")
+        patterns = list(map(glob.escape, names))
+        try:
+            folder = Path(hub.snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
+        except (OSError, hub.errors.HFValidationError) as error:
+            raise OSError(f"{self.name!r} is not a folder, and cannot be fetched from the Hub: {error}") from error
+        self._revision = folder.name  # the commit, so that later files come from the same one
+        return folder
