@@ -61,6 +61,36 @@ class MLP(Classifier):
         return self.out(self.second(self.first(x).relu()).relu())
 
 
+def conv_norm(weights, name, stride=1):
+    outputs, inputs, size, _ = weights[f"{name}.w"].shape
+    conv = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+    norm = nn.BatchNorm2d(outputs, track_running_stats=False)
+    conv.load_state_dict({"weight": weights[f"{name}.w"]})
+    norm.load_state_dict({"weight": weights[f"{name}.norm.gain"], "bias": weights[f"{name}.norm.b"]})
+    return nn.Sequential(conv, norm)
+
+
+class Residual(nn.Module):
+    def __init__(self, weights, i):
+        super().__init__()
+        shrinks = f"{i}.skip.w" in weights
+        self.first, self.second = conv_norm(weights, f"{i}.a", 2 if shrinks else 1), conv_norm(weights, f"{i}.b")
+        self.skip = conv_norm(weights, f"{i}.skip", 2) if shrinks else nn.Identity()
+
+    def forward(self, x):
+        return (self.second(self.first(x).relu()) + self.skip(x)).relu()
+
+
+class ResNet(Classifier):
+    def __init__(self, weights):
+        super().__init__()
+        self.stem, self.out = conv_norm(weights, "stem"), linear(weights, "out")
+        self.blocks = nn.Sequential(*(Residual(weights, i) for i in range(9)))
+
+    def forward(self, x):
+        return self.out(self.blocks(self.stem(x).relu()).mean((-2, -1)))
+
+
 class Block(nn.Module):
     def __init__(self, weights, i, heads):
         super().__init__()
@@ -218,6 +248,7 @@ class BeamSearch(nn.Module):
 
 MODELS = {
     "mlp": MLP,
+    "resnet": ResNet,
     "gpt": GPT,
     "charlstm": CharLSTM,
     "treelstm": TreeLSTM,

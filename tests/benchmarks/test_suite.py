@@ -10,6 +10,7 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # From `measure.py on_torch.py WORKLOAD --hidden 32 --size 2` with PyTorch 2.13.
 PYTORCH_LOSSES = {
     "mlp": [2.4952, 2.3979, 2.3089, 2.3696],
+    "resnet": [3.0543, 2.6371, 2.4273, 2.37],  # with --hidden 8: a wider one amplifies rounding on so small a batch
     "gpt": [4.6186, 4.3791, 4.0545, 3.9237],
     "charlstm": [4.1715, 4.1671, 4.1636, 4.1597],
     "treelstm": [54.6957, 88.6177, 78.6965, 60.9098],
@@ -21,7 +22,8 @@ PYTORCH_LOSSES = {
 
 def measure(*options):
     command = [sys.executable, BENCHMARKS / "measure.py", BENCHMARKS / "on_tabane.py", *options]
-    return subprocess.run([*command, "--hidden=32", "--size=2", "--seconds=0"], capture_output=True, text=True)
+    hidden = 8 if "resnet" in options else 32
+    return subprocess.run([*command, f"--hidden={hidden}", "--size=2", "--seconds=0"], capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("arguments", [*PYTORCH_LOSSES, "treelstm --mode=plain"])
@@ -35,5 +37,5 @@ def test_the_losses_are_pytorchs(arguments):
 
 
 def test_an_unsupported_workload_says_so():
-    done = measure("resnet")
-    assert done.returncode == 1 and done.stderr.startswith("resnet is not supported")
+    done = measure("llama")
+    assert done.returncode == 1 and done.stderr.startswith("llama is not supported")
