@@ -26,3 +26,29 @@ def check():
             close(x.grad, finite_differences(total, arrays[i]), 1e-6)
 
     return compare
+
+
+@pytest.fixture
+def check_layer():
+    """Like `check`, for `call(layer, x)` and `formula(x, weights by key)`, with random weights."""
+
+    def compare(layer, call, formula, x):
+        keys = list(layer.astype(tb.float64).state_dict())
+        weights = {key: 0.5 * normal(*p.shape, seed=i) for i, (key, p) in enumerate(layer.named_parameters())}
+        expected = np.asarray(formula(x, weights))
+        cotangent = normal(*expected.shape, seed=9)
+        with tb.default_dtype(tb.float64):
+            layer.load_state_dict(weights)
+            found = call(layer, input := tb.tensor(x, requires_grad=True))
+            found.backward(cotangent)
+        tb.eval(found, input.grad, [p.grad for p in layer.parameters()])
+        close(found, expected, 1e-10)
+        close(input.grad, finite_differences(lambda x: np.sum(formula(x, weights) * cotangent), x), 1e-6)
+        for key, p in zip(keys, layer.parameters()):
+
+            def total(changed, key=key):
+                return np.sum(formula(x, weights | {key: changed}) * cotangent)
+
+            close(p.grad, finite_differences(total, weights[key]), 1e-6)
+
+    return compare

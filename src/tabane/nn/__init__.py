@@ -40,6 +40,7 @@ from tabane.nn.layers.losses import (
     NLLLoss,
     SmoothL1Loss,
 )
+from tabane.nn.layers.mamba import Mamba, MambaState
 from tabane.nn.layers.normalization import (
     BatchNorm1d,
     BatchNorm2d,
@@ -124,6 +125,8 @@ __all__ = [
     "LogSigmoid",
     "LogSoftmax",
     "MSELoss",
+    "Mamba",
+    "MambaState",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 from tabane.ir.errors import ShapeError
@@ -18,10 +17,9 @@ _NARROWEST = 512  # classes. A narrower product is slower for each.
 _ALIGNMENT = 64  # chunks start at multiples of this, so that they fill whole register tiles
 
 
-def _chunks(classes: int) -> list[slice]:
+def _chunk_starts(classes: int) -> list[int]:
     count = max(1, min(_MOST_CHUNKS, classes // _NARROWEST))
-    starts = [i * classes // count // _ALIGNMENT * _ALIGNMENT for i in range(count)]
-    return list(itertools.starmap(slice, itertools.pairwise([*starts, classes])))
+    return [i * classes // count // _ALIGNMENT * _ALIGNMENT for i in range(count)]
 
 
 @checkpoint
@@ -42,10 +40,10 @@ def _linear_cross_entropy(input: Any, weight: Any, target: Any, bias: Any, loss:
     labels, counted = loss.read_labels(ops.asarray(target, device=x.device), (*x.shape[:-1], classes))
     # No chunk can tell a bad label from another chunk's, so this look-up is what raises for one.
     labels = ops.take(ops.arange(classes, device=x.device), ops.where(counted, labels, 0), allow_negative=False)
-    summaries = [
-        _summary(x, w[part], b[part] if b is not None and b.ndim else b, labels - part.start)
-        for part in _chunks(classes)
-    ]
+    starts = _chunk_starts(classes)
+    biases = [None] * len(starts) if b is None else ops.split(ops.broadcast_to(b, classes), starts[1:])
+    chunks = zip(ops.split(w, starts[1:]), biases, starts)
+    summaries = [_summary(x, rows, offsets, labels - start) for rows, offsets, start in chunks]
     log_totals, labelled, totals = (ops.stack(each, -1) for each in zip(*summaries))
     log_total = ops.logsumexp(log_totals, -1)
     predictions = Predictions(labelled.sum(-1) - log_total, totals.sum(-1) / classes - log_total, log_total)
