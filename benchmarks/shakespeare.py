@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from tabane.data import Corpus
-from tabane.models import GPTConfig
+from tabane.models import GPT2Config
 from tabane.train import Recipe, Trainer
 
 
@@ -19,7 +19,7 @@ def main() -> None:
 
     # Spelled out, so that a change of the library's defaults does not change the benchmark.
     corpus = Corpus.from_files([args.data / "shakespeare/input.txt"])
-    config = GPTConfig(len(corpus.vocabulary), layers=4, heads=4, width=128, context=64, bias=False)
+    config = GPT2Config(len(corpus.vocabulary), layers=4, heads=4, width=128, context=64, bias=False)
     recipe = Recipe(
         steps=args.steps,
         batch=12,

@@ -147,7 +147,7 @@ def test_a_bad_step_changes_no_parameter():
 def test_healthy_training_is_unchanged():
     def train():
         tb.seed(0)
-        model = tb.models.GPT(tb.models.GPTConfig(vocabulary=7, context=4, layers=1, heads=2, width=8))
+        model = tb.models.GPT2(tb.models.GPT2Config(vocabulary=7, context=4, layers=1, heads=2, width=8))
         optimizer, ids = optim.AdamW(model.parameters()), np.array([[1, 2, 3, 4]])
         for _ in range(2):
             optimizer.zero_grad()

@@ -8,14 +8,14 @@ import pytest
 
 import tabane as tb
 from tabane.data import Corpus
-from tabane.models import GPTConfig, generate
+from tabane.models import GPT2Config, generate
 from tabane.train import Checkpoint, Recipe, Run, Trainer
 
 TEXT = "abcdefg" * 60
 
 
 def new_trainer(text=TEXT, layers=1, **recipe):
-    config = GPTConfig(7, layers=layers, heads=2, width=16, context=8)
+    config = GPT2Config(7, layers=layers, heads=2, width=16, context=8)
     return Trainer(config, Corpus(text, "text"), Recipe(**{"steps": 10, "batch": 4, "lr": 0.01} | recipe))
 
 
@@ -40,8 +40,7 @@ def test_a_pattern_is_learned():
     while not trainer.finished:
         trainer.step()
     assert trainer.validation_loss() < 0.1
-    vocabulary = trainer.corpus.vocabulary
-    assert vocabulary.decode(generate(trainer.model, vocabulary.encode("cd"), 12, temperature=0)) == "efgabcdefgab"
+    assert generate(trainer.model, "cd", 12, tokenizer=trainer.tokenizer, temperature=0) == "efgabcdefgab"
 
 
 def test_the_validation_loss_weighs_every_token_alike():

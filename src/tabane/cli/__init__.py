@@ -24,8 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         return _report(f"{error.filename}: {error.strerror}." if error.filename else str(error))
     except MemoryError:
-        return _report("out of memory; use a smaller --batch or --size.")
-    except (FloatingPointError, ValueError) as error:
+        return _report("out of memory; use a smaller --batch, --window or --size.")
+    except (FloatingPointError, ModuleNotFoundError, ValueError) as error:
         return _report(str(error))
 
 

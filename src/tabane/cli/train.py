@@ -7,49 +7,74 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Exit, Option
+from typer import Argument, BadParameter, Exit, Option
 
 import tabane as tb
 from tabane.cli.generate import print_sample
 from tabane.cli.progress import Display
 from tabane.data import Corpus
-from tabane.models.gpt import SIZES, GPTConfig
-from tabane.train import Recipe, Run, Trainer
+from tabane.models import LANGUAGE_MODELS, LanguageConfig
+from tabane.models.language import SIZES
+from tabane.train import Pretrained, Recipe, Run, Trainer
+from tabane.train.loop import WINDOW
+
+_MODELS = ", ".join(LANGUAGE_MODELS)
+_TUNING_LR, _LORA_LR = 5e-5, 5e-4
 
 
 def train(
     texts: Annotated[
         list[Path] | None, Argument(metavar="[TEXT]...", help="UTF-8 files.", show_default="Python's documentation")
     ] = None,
-    model: Annotated[Literal["gpt"], Option(help="The architecture.")] = "gpt",
-    size: Annotated[str, Option(help=f"One of {', '.join(SIZES)}.")] = "small",
+    model: Annotated[str, Option(help=f"One of {_MODELS}; or a pretrained model's folder or name on the Hub.")] = "gpt",
+    size: Annotated[str | None, Option(help=f"One of {', '.join(SIZES)}.", show_default="small")] = None,
     steps: Annotated[int, Option(min=1, help="Optimizer steps.")] = Recipe.steps,
     batch: Annotated[int, Option(min=1, help="Windows of text in each step.")] = Recipe.batch,
-    lr: Annotated[float | None, Option(help="The peak learning rate.", show_default="0.003 * 128 / width")] = None,
+    window: Annotated[
+        int | None, Option(min=1, help="Tokens in each window.", show_default=f"the size's context, or {WINDOW}")
+    ] = None,
+    lr: Annotated[float | None, Option(help="The peak learning rate.", show_default="depends on the model")] = None,
     seed: Annotated[int, Option(min=0, help="Decides the initial weights and the batches.")] = Recipe.seed,
     out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/ and the text's name")] = None,
     save_every: Annotated[int, Option(min=1, help="Steps between checkpoints.")] = 200,
+    lora: Annotated[
+        int | None, Option(min=1, metavar="RANK", help="Train only adapters on a pretrained model.")
+    ] = None,
+    precision: Annotated[Literal["float32", "bfloat16"], Option(help="Of the matrix products.")] = Recipe.precision,
 ) -> None:
-    """Train a character-level language model. The same command, run again, resumes."""
+    """Train a new model on characters, or fine-tune a pretrained one. The same command, run again, resumes."""
     corpus = Corpus.from_files(texts) if texts else Corpus.from_python_docs()
-    config = GPTConfig.preset(size, len(corpus.vocabulary))
-    # Under Adam the best rate falls in proportion to the width.
-    recipe = Recipe(steps=steps, batch=batch, lr=3e-3 * 128 / config.width if lr is None else lr, seed=seed)
-    trainer = Trainer(config, corpus, recipe)
+    origin: LanguageConfig | Pretrained
+    if model in LANGUAGE_MODELS:
+        if lora is not None:
+            raise ValueError(f"--lora adapts a pretrained model, and --model {model} is a new one; leave it out.")
+        size = "small" if size is None else size
+        origin = LANGUAGE_MODELS[model].config_class().preset(size, len(corpus.vocabulary))
+        title, window = f"a {size} {LANGUAGE_MODELS[model].__name__}", window or SIZES[size]["context"]
+        usual_lr = 3e-3 * 128 / SIZES[size]["width"]  # under Adam the best rate falls in proportion to the width
+    else:
+        if "/" not in model and not Path(model).is_dir():
+            raise BadParameter(f"{model!r} is none of {_MODELS}, a folder or an 'owner/name'.", param_hint="--model")
+        if size is not None:
+            raise ValueError(f"--size is for a new model, and {model} is pretrained; leave it out.")
+        origin, title = Pretrained(model, lora), f"adapters on {model}" if lora else model
+        usual_lr = _LORA_LR if lora else _TUNING_LR
+    recipe = Recipe(steps, batch, usual_lr if lr is None else lr, seed, window=window, precision=precision)
+    trainer = Trainer(origin, corpus, recipe)
     folder = out or Path("runs", texts[0].stem if texts else "python-docs")
     with Run(folder, trainer, save_every) as run:
         if trainer.finished:
             print(f"The run in {folder} has already finished its {steps} steps. For a new run, give another --out.")
         else:
             print(
-                f"Training a {size} {model.upper()} ({sum(p.size for p in trainer.parameters):,} parameters) "
+                f"Training {title} ({sum(p.size for p in trainer.parameters):,} parameters) "
                 f"on {corpus.name} ({len(corpus.tokens):,} characters).",
                 flush=True,
             )
             _train_to_the_end(run)
     print(f"Validation loss {trainer.validation_loss():.4f}. The checkpoint is in {folder}. A sample:\n")
     tb.seed(seed)
-    print_sample(trainer.model, corpus.vocabulary)
+    print_sample(trainer.model, trainer.tokenizer)
     print(f"\nFor more: tabane generate {shlex.quote(str(folder))} --prompt TEXT")
 
 
@@ -57,7 +82,7 @@ def _train_to_the_end(run: Run) -> None:
     trainer, recipe = run.trainer, run.trainer.recipe
     if trainer.steps_done:
         print(f"Resuming from step {trainer.steps_done} in {run.folder}.", flush=True)
-    display = Display(trainer.steps_done, recipe.steps, recipe.batch * trainer.model.config.context)
+    display = Display(trainer.steps_done, recipe.steps, recipe.batch * trainer.window)
     try:
         with _deferred_signals() as received, display:
             for step in run.steps():

@@ -2,34 +2,63 @@
 
 from tabane.models.alexnet import AlexNet, AlexNetConfig
 from tabane.models.efficientnet import EfficientNet, EfficientNetConfig
-from tabane.models.generation import generate
-from tabane.models.gpt import GPT, GPTConfig
+from tabane.models.generation import generate, stream
+from tabane.models.gpt2 import GPT2, GPT2Config
 from tabane.models.hub_fields import HubFields, UnsupportedError
+from tabane.models.jamba import Jamba, JambaConfig
+from tabane.models.language import LanguageConfig, LanguageModel
+from tabane.models.language_models import LANGUAGE_MODELS
 from tabane.models.lenet import LeNet, LeNetConfig
+from tabane.models.llama import Llama, LlamaConfig
+from tabane.models.lstm import LSTMConfig, LSTMLanguageModel
+from tabane.models.mamba import Mamba, MambaConfig
+from tabane.models.mistral import Mistral, MistralConfig
+from tabane.models.mixtral import Mixtral, MixtralConfig
 from tabane.models.model import Model
 from tabane.models.pretrained import from_pretrained
 from tabane.models.resnet import ResNet, ResNetConfig
+from tabane.models.rope import Rope
 from tabane.models.tokenizer import Tokenizer, load_tokenizer
+from tabane.models.transformer import Transformer, TransformerConfig
 from tabane.models.vit import ViT, ViTConfig
 
 __all__ = [
-    "GPT",
+    "GPT2",
+    "LANGUAGE_MODELS",
     "AlexNet",
     "AlexNetConfig",
     "EfficientNet",
     "EfficientNetConfig",
-    "GPTConfig",
+    "GPT2Config",
     "HubFields",
+    "Jamba",
+    "JambaConfig",
+    "LSTMConfig",
+    "LSTMLanguageModel",
+    "LanguageConfig",
+    "LanguageModel",
     "LeNet",
     "LeNetConfig",
+    "Llama",
+    "LlamaConfig",
+    "Mamba",
+    "MambaConfig",
+    "Mistral",
+    "MistralConfig",
+    "Mixtral",
+    "MixtralConfig",
     "Model",
     "ResNet",
     "ResNetConfig",
+    "Rope",
     "Tokenizer",
+    "Transformer",
+    "TransformerConfig",
     "UnsupportedError",
     "ViT",
     "ViTConfig",
     "from_pretrained",
     "generate",
     "load_tokenizer",
+    "stream",
 ]

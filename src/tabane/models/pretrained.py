@@ -9,6 +9,7 @@ from tabane.models.alexnet import AlexNet
 from tabane.models.efficientnet import EfficientNet
 from tabane.models.hub import Source
 from tabane.models.hub_loading import load_model
+from tabane.models.language_models import LANGUAGE_MODELS
 from tabane.models.lenet import LeNet
 from tabane.models.model import Model
 from tabane.models.resnet import ResNet
@@ -20,6 +21,7 @@ _CLASSES: tuple[type[Model], ...] = (
     LeNet,
     ResNet,
     ViT,
+    *LANGUAGE_MODELS.values(),
 )
 ARCHITECTURES = {cls.hub_type: cls for cls in _CLASSES}
 

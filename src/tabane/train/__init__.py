@@ -2,6 +2,7 @@
 
 from tabane.train.checkpoint import Checkpoint
 from tabane.train.loop import Recipe, Step, Trainer
+from tabane.train.origin import Pretrained
 from tabane.train.run import Run
 
-__all__ = ["Checkpoint", "Recipe", "Run", "Step", "Trainer"]
+__all__ = ["Checkpoint", "Pretrained", "Recipe", "Run", "Step", "Trainer"]
