@@ -4,6 +4,7 @@ from support.arrays import close, normal
 
 import tabane as tb
 from tabane import nn
+from tabane.compiler.memory import plan_memory
 from tabane.nn import functional as F
 
 LABELS = np.array([[0, 511, -100], [512, 1599, 1024]])  # on both sides of the chunks' edges
@@ -46,6 +47,26 @@ def test_cross_entropy_has_the_same_z_loss(check):
         )
     expected = np.average(formula(normal(3, 4), labels, "none", z_loss=0.1), weights=weight[labels])
     close(F.cross_entropy(normal(3, 4), labels, weight, z_loss=0.1), expected)
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_no_plan_has_room_for_all_the_logits(monkeypatch, reads_first):
+    planned = []
+
+    def noting(*arguments):
+        plan = plan_memory(*arguments)
+        planned.append(plan.arena + sum(plan.fresh))
+        return plan
+
+    monkeypatch.setattr("tabane.devices.cpu.launch_list.plan_memory", noting)
+    with tb.device("cpu"):
+        x, w = nn.Parameter(normal(256, 8)), nn.Parameter(normal(8192, 8))
+        loss = F.linear_cross_entropy(x, w, np.arange(256), label_smoothing=0.1)
+    if reads_first:
+        loss.item()
+    loss.backward()
+    tb.eval(loss, x.grad, w.grad)
+    assert max(planned) < 256 * 8192 * 4 / 4
 
 
 def test_ignored_labels():

@@ -87,6 +87,14 @@ def by_segment(fold, data, ids, empty):
     return np.stack([fold(data[ids == j], 0) if j in ids else np.full(data.shape[1:], empty) for j in range(5)])
 
 
+def scanned(x, delta, a, b, c, state):
+    outputs = []
+    for t in range(len(x)):
+        state = np.exp(delta[t][:, None] * a) * state + np.outer(delta[t] * x[t], b[t])
+        outputs.append(state @ c[t])
+    return np.stack(outputs)
+
+
 def each(template, names):
     return [template.replace("@", name) for name in names.split()]
 
@@ -189,6 +197,9 @@ TABLE = [
     "xp.einsum('i,ij,jk,kl,lm->m', w, a, c, c.T, b.T), xp.einsum('ij,ik->jk', rows, rows)",
     ("xp.attention(t, t, a)", "softmax(t @ t.mT / 2, -1) @ a"),
     ("xp.attention(a, b, q, causal=True, scale=1)", "softmax(np.where(np.tri(3), a @ b.T, -np.inf), -1) @ q"),
+    ("xp.selective_scan(a, pos, -abs(c), b[:, :2], q[:, 1:])[0]", "scanned(a, pos, -abs(c), b[:, :2], q[:, 1:], 0)"),
+    ("xp.selective_scan(q, abs(q.T), -pos, a, b, unit)[0]", "scanned(q, abs(q.T), -pos, a, b, unit)"),
+    ("xp.grouped_matmul(a, r, ids % 2)", "np.einsum('ni,nio->no', a, r[ids % 2])"),
     # Indexing
     "xp.take(a, i), a.take(i, 1), xp.take(t, k, -1), xp.take(rows, i, 1)",
     "xp.take_along_axis(a, n, 1), xp.take_along_axis(a, i, None), xp.take_along_axis(a[:1], n, -1)",
