@@ -91,6 +91,14 @@ class ResNet(Classifier):
         return self.out(self.blocks(self.stem(x).relu()).mean((-2, -1)))
 
 
+def split_heads(x, heads):
+    return x.reshape(*x.shape[:-1], heads, -1).swapaxes(-3, -2)
+
+
+def join_heads(x):
+    return x.swapaxes(-3, -2).flatten(-2)
+
+
 class Block(nn.Module):
     def __init__(self, weights, i, heads):
         super().__init__()
@@ -101,9 +109,8 @@ class Block(nn.Module):
 
     def forward(self, x):
         qkv = tb.split(self.qkv(self.norm1(x)), 3, axis=-1)
-        q, k, v = (part.reshape(*x.shape[:-1], self.heads, -1).swapaxes(-3, -2) for part in qkv)
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.proj(attended.swapaxes(-3, -2).reshape(x.shape))
+        q, k, v = (split_heads(part, self.heads) for part in qkv)
+        x = x + self.proj(join_heads(F.scaled_dot_product_attention(q, k, v, is_causal=True)))
         return x + self.down(F.gelu(self.up(self.norm2(x)), approximate="tanh"))
 
 
@@ -129,6 +136,52 @@ class SentenceGPT(GPT):
     def loss(self, lines):
         losses = [self(np.array(line[:-1]), np.array(line[1:])) for line in lines]
         return tb.stack(losses).sum() / sum(len(line) - 1 for line in lines)
+
+
+def projection(weights, name):
+    outputs, inputs = weights[name].shape
+    layer = nn.Linear(inputs, outputs, bias=False)
+    layer.load_state_dict({"weight": weights[name]})
+    return layer
+
+
+def rms_norm(weights, name):
+    layer = nn.RMSNorm(len(weights[f"{name}.gain"]), eps=1e-5)
+    layer.load_state_dict({"weight": weights[f"{name}.gain"]})
+    return layer
+
+
+class LlamaBlock(nn.Module):
+    def __init__(self, weights, i, heads, kv_heads):
+        super().__init__()
+        self.heads, self.kv_heads = heads, kv_heads
+        self.norm1, self.norm2 = (rms_norm(weights, f"{i}.{name}") for name in ("norm1", "norm2"))
+        self.q, self.k, self.v, self.proj = (projection(weights, f"{i}.{name}") for name in ("q", "k", "v", "proj"))
+        self.gate, self.up, self.down = (projection(weights, f"{i}.{name}") for name in ("gate", "up", "down"))
+
+    def forward(self, x, positions, frequencies):
+        h = self.norm1(x)
+        q = split_heads(self.q(h), self.heads)
+        k, v = (split_heads(layer(h), self.kv_heads) for layer in (self.k, self.v))
+        q, k = (F.rotary_embedding(part, positions, frequencies) for part in (q, k))
+        x = x + self.proj(join_heads(F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)))
+        h = self.norm2(x)
+        return x + self.down(F.silu(self.gate(h)) * self.up(h))
+
+
+class Llama(Classifier):
+    def __init__(self, weights, layers, heads, kv_heads):
+        super().__init__()
+        self.embed, self.out = embedding(weights, "embed"), projection(weights, "out")
+        self.blocks = nn.ModuleList(LlamaBlock(weights, i, heads, kv_heads) for i in range(layers))
+        self.final = rms_norm(weights, "final")
+        self.frequencies = nn.Buffer(F.rotary_frequencies(self.embed.embedding_dim // heads))
+
+    def forward(self, ids):
+        x, positions = self.embed(ids), tb.arange(ids.shape[-1])
+        for block in self.blocks:
+            x = block(x, positions, self.frequencies)
+        return self.out(self.final(x))
 
 
 class CharLSTM(Classifier):
@@ -250,6 +303,7 @@ MODELS = {
     "mlp": MLP,
     "resnet": ResNet,
     "gpt": GPT,
+    "llama": Llama,
     "charlstm": CharLSTM,
     "treelstm": TreeLSTM,
     "tagger": Tagger,
@@ -260,19 +314,17 @@ MODELS = {
 
 def make_step(name, workload, mode, bf16):
     """Returns a function that trains on one batch, or decodes it, and gives its loss."""
-    if name not in MODELS:
-        raise SystemExit(f"{name} is not supported on Tabane yet; these are: {', '.join(MODELS)}")
-    if bf16:
-        raise SystemExit("mixed precision is not supported on Tabane yet")
     if mode == "plain" and name != "treelstm":
         raise SystemExit(f"only treelstm has a plain mode, and {name} does not")
     model = (PlainTreeLSTM if mode == "plain" else MODELS[name])(workload.weights, **workload.config)
+    precision = tb.autocast("bfloat16", enabled=bf16)
     if name == "beam":
-        return model.total_score
+        return precision(model.total_score)
     optimizer = {"adam": optim.Adam, "sgd": optim.SGD}[workload.optimizer](model.parameters(), lr=workload.lr)
 
     def step(batch):
-        loss = model.loss(batch)
+        with precision:
+            loss = model.loss(batch)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
