@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import tabane as tb
 from tabane.primitiv import Parameter, Shape, functions as F, initializers, tensor_functions as tF
@@ -79,7 +80,37 @@ def distribution_loss(dim, *shapes):
     )
 
 
+def windows(x, taps, padding, stride, dilation, fill):
+    """(height', width', channels, 1, batch, *taps)"""
+    padded = np.pad(x, [(padding[0],), (padding[1],), (0,), (0,), (0,)], constant_values=fill)
+    reach = [(count - 1) * apart + 1 for count, apart in zip(taps, dilation)]
+    return sliding_window_view(padded, reach, (0, 1))[:: stride[0], :: stride[1], ..., :: dilation[0], :: dilation[1]]
+
+
+def convolving(image, kernel, *settings):
+    def reference(x, w):
+        seen = windows(x, w.shape[:2], settings[:2], settings[2:4], settings[4:], 0)
+        return np.einsum("ijcz...uv,uvck...->ijkz...", seen, w[::-1, ::-1])
+
+    return case("conv2d", [image, kernel], lambda f, x, w: f.conv2d(x, w, *settings), reference)
+
+
+def pooling(image, *settings):
+    return case(
+        "max_pool2d",
+        [image],
+        lambda f, x: f.max_pool2d(x, *settings),
+        lambda x: windows(x, settings[:2], settings[2:4], settings[4:], (1, 1), -np.inf).max((-2, -1)),
+    )
+
+
 CASES = [
+    convolving(S([5, 4, 2], 2), S([3, 2, 2, 3]), 1, 0, 2, 1, 1, 2),
+    convolving(S([4, 3]), S([2, 3], 2), 0, 0, 1, 1, 1, 1),
+    convolving(S([3, 3, 2], 2), S([2, 2, 2, 2], 2), 0, 1, 1, 2, 2, 1),
+    convolving(S(), S(), 0, 0, 1, 1, 1, 1),
+    pooling(S([5, 4, 2], 2), 3, 2, 2, 0, 2, 1),
+    pooling(S([3, 2]), 3, 2, 0, 0, 1, 1),
     *(unary(name, getattr(np, name)) for name in ("exp", "tanh", "sin", "cos", "tan")),
     case("sqrt and log", [S([3])], lambda f, x: f.sqrt(x + 2) + f.log(x + 3)),
     unary("sigmoid", lambda x: 1 / (1 + np.exp(-x))),
@@ -209,6 +240,12 @@ def test_the_first_extremum_wins(f):
     assert (x.argmin(0), x.argmin(1)) == ([0, 1, 0, 1, 0, 0], [0, 1, 1, 0])
 
 
+def test_pooling_credits_the_first_maximum_in_column_major_order():
+    param, x = trainable([0, 1, 1, 1], S([2, 2]))
+    F.max_pool2d(x, 2, 2, 0, 0, 1, 1).backward()
+    assert param.gradient.to_list() == [0, 1, 0, 0]
+
+
 def test_the_largest_integer_powers_keep_their_sign():
     x = tF.raw_input([2], [-1, 1])
     assert [(x**k).to_list() for k in (2**31 - 1, -(2**31) + 1, -(2**31), 0)] == [[-1, 1], [-1, 1], [1, 1], [1, 1]]
@@ -227,6 +264,8 @@ def test_the_largest_integer_powers_keep_their_sign():
         lambda x, w: F.sum(w, 1),
         lambda x, w: F.mean([x, x, x]),
         lambda x, w: F.transpose(x),
+        lambda x, w: F.conv2d(x, w, 0, 1, 1, 1, 1, 1),
+        lambda x, w: F.max_pool2d(x, 2, 1, 0, 0, 1, 1),
         lambda x, w: F.softmax_cross_entropy(x, [0, 1], 0),
         lambda x, w: F.dropout(x, 0.5, True),
         lambda x, w: F.batch.normalize(x),
@@ -252,6 +291,11 @@ def test_a_function_is_one_operator_and_one_call(graph, call):
         (r"concat needs batch sizes", lambda f, x: f.concat([x, f.ones(S([2], 3))], 1)),
         (r"matmul needs matrices.*\[2,3\]x2 and \[2\]x1", lambda f, x: x @ f.ones([2])),
         (r"matmul needs matrices", lambda f, x: x @ f.ones([3, 1, 2])),
+        (r"conv2d needs an input \[h,w,c\].*\[1,1,2\]", lambda f, x: f.conv2d(x, f.ones([1, 1, 2]), 0, 0, 1, 1, 1, 1)),
+        (r"conv2d needs a window that fits", lambda f, x: f.conv2d(x, x, 0, 0, 1, 1, 2, 1)),
+        (r"conv2d needs batch sizes", lambda f, x: f.conv2d(x, f.ones(S([], 3)), 0, 0, 1, 1, 1, 1)),
+        (r"max_pool2d needs a window, stride", lambda f, x: f.max_pool2d(x, 1, 1, 0, 0, 1, 0)),
+        (r"max_pool2d needs an input", lambda f, x: f.max_pool2d(f.ones([1, 1, 1, 2]), 1, 1, 0, 0, 1, 1)),
         (r"transpose needs a matrix", lambda f, x: f.transpose(f.ones([1, 1, 2]))),
         (r"pick needs ids below 3", lambda f, x: f.pick(x, [0, 3], 1)),
         (r"pick needs an integer from 0", lambda f, x: f.pick(x, [-1], 1)),

@@ -50,6 +50,10 @@ def _nonempty(name: str, xs: Any) -> Sequence[Any]:
     return xs
 
 
+def _pairs(name: str, *settings: int) -> list[rules.Pair]:
+    return [(unsigned(name, first), unsigned(name, second)) for first, second in zip(settings[::2], settings[1::2])]
+
+
 class BatchFunctions(_Namespace[V]):
     """Operators across the examples of a batch."""
 
@@ -196,6 +200,20 @@ class Functions(_Namespace[V]):
 
     def matmul(self, a: V, b: V) -> V:
         return self._apply("matmul", rules.matmul, (a, b))
+
+    def conv2d(
+        self, x: V, w: V, padding0: int, padding1: int, stride0: int, stride1: int, dilation0: int, dilation1: int
+    ) -> V:
+        """From [height,width,in] to [height',width',out], with a kernel [u,v,in,out] that is flipped on both axes."""
+        settings = _pairs("conv2d", padding0, padding1, stride0, stride1, dilation0, dilation1)
+        return self._apply("conv2d", rules.conv2d, (x, w), *settings)
+
+    def max_pool2d(
+        self, x: V, window0: int, window1: int, padding0: int, padding1: int, stride0: int, stride1: int
+    ) -> V:
+        """Each window's maximum over [height,width,channels]. Padding takes no part."""
+        settings = _pairs("max_pool2d", window0, window1, padding0, padding1, stride0, stride1)
+        return self._apply("max_pool2d", rules.max_pool2d, (x,), *settings)
 
     def pow(self, x: V | float, k: V | float) -> V:
         """Either may be a number. A negative base needs a whole exponent."""

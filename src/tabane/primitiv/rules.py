@@ -18,6 +18,7 @@ from tabane.primitiv.layout import Stored, deepened, extent, from_stored, shape_
 from tabane.primitiv.shape import Shape
 
 Rule = Callable[..., tb.Tensor]
+Pair = tuple[int, int]  # a setting for dims 0 and 1
 _FUSED_TERMS = 8  # longer sums are stacked, so that each new length does not make a new program
 _EXACT_INTEGERS = 1 << 24  # in float32
 
@@ -67,6 +68,35 @@ def matmul(a: tb.Tensor, b: tb.Tensor) -> tb.Tensor:
     if a.ndim > 2 or b.ndim > 2 or extent(a, 1) != extent(b, 0):
         raise RuntimeError(f"matmul needs matrices [m,k] and [k,n], got {shape_of(a)} and {shape_of(b)}.")
     return trimmed(deepened(b, 1) @ deepened(a, 2))
+
+
+def _check_window(name: str, x: tb.Tensor, taps: Pair, padding: Pair, stride: Pair, dilation: Pair) -> None:
+    if x.ndim > 3:
+        raise RuntimeError(f"{name} needs an input [height,width,channels], got {shape_of(x)}.")
+    if not all((*taps, *stride, *dilation)):
+        raise RuntimeError(f"{name} needs a window, stride and dilation above 0, got {taps}, {stride} and {dilation}.")
+    if any((taps[dim] - 1) * dilation[dim] >= extent(x, dim) + 2 * padding[dim] for dim in (0, 1)):
+        raise RuntimeError(
+            f"{name} needs a window that fits in the padded input, got {taps} with dilation {dilation} "
+            f"for {shape_of(x)} with padding {padding}."
+        )
+
+
+@compiled_for(3)
+def conv2d(x: tb.Tensor, w: tb.Tensor, padding: Pair, stride: Pair, dilation: Pair) -> tb.Tensor:
+    _check_window("conv2d", x, (extent(w, 0), extent(w, 1)), padding, stride, dilation)
+    if w.ndim > 4 or extent(w, 2) != extent(x, 2):
+        raise RuntimeError(
+            f"conv2d needs an input [h,w,c] and a kernel [u,v,c,k], got {shape_of(x)} and {shape_of(w)}."
+        )
+    kernel = tb.flip(deepened(w, 4), (-2, -1))
+    return trimmed(F.conv2d(deepened(x, 3), kernel, None, stride[::-1], padding[::-1], dilation[::-1]))
+
+
+@compiled_for(3)
+def max_pool2d(x: tb.Tensor, taps: Pair, padding: Pair, stride: Pair) -> tb.Tensor:
+    _check_window("max_pool2d", x, taps, padding, stride, (1, 1))
+    return trimmed(tb.window_max(deepened(x, 4), taps[::-1], stride=stride[::-1], padding=padding[::-1]).values)
 
 
 @tb.compile
