@@ -10,6 +10,8 @@ from tabane.models.language import LanguageConfig, LanguageModel
 from tabane.models.language_models import LANGUAGE_MODELS
 from tabane.models.lenet import LeNet, LeNetConfig
 from tabane.models.llama import Llama, LlamaConfig
+from tabane.models.lora import add_lora, merge_lora
+from tabane.models.lora_files import load_lora, save_lora
 from tabane.models.lstm import LSTMConfig, LSTMLanguageModel
 from tabane.models.mamba import Mamba, MambaConfig
 from tabane.models.mistral import Mistral, MistralConfig
@@ -57,8 +59,12 @@ __all__ = [
     "UnsupportedError",
     "ViT",
     "ViTConfig",
+    "add_lora",
     "from_pretrained",
     "generate",
+    "load_lora",
     "load_tokenizer",
+    "merge_lora",
+    "save_lora",
     "stream",
 ]
