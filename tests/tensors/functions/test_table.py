@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from support import windows  # noqa: F401  (the table names it)
 
 import tabane as tb
 
@@ -200,6 +201,11 @@ TABLE = [
     ("xp.selective_scan(a, pos, -abs(c), b[:, :2], q[:, 1:])[0]", "scanned(a, pos, -abs(c), b[:, :2], q[:, 1:], 0)"),
     ("xp.selective_scan(q, abs(q.T), -pos, a, b, unit)[0]", "scanned(q, abs(q.T), -pos, a, b, unit)"),
     ("xp.grouped_matmul(a, r, ids % 2)", "np.einsum('ni,nio->no', a, r[ids % 2])"),
+    # Sliding windows
+    ("xp.convolution(t, t, stride=2, padding=2)", "windows.convolved(t, t, 2, 2)"),
+    ("xp.convolution(r, t.mT[:, :2], groups=2)", "windows.convolved(r, t.mT[:, :2], groups=2)"),
+    ("xp.convolution(t, a[..., None, :], stride=2, transposed=True)", "windows.deconvolved(t, a[..., None, :], 2)"),
+    ("xp.window_max(t[None], 2, padding=1)", "windows.pooled(t[None], 2, padding=1)"),
     # Indexing
     "xp.take(a, i), a.take(i, 1), xp.take(t, k, -1), xp.take(rows, i, 1)",
     "xp.take_along_axis(a, n, 1), xp.take_along_axis(a, i, None), xp.take_along_axis(a[:1], n, -1)",

@@ -28,7 +28,7 @@ def resampled(x: Tensor, axis: int, taps: resampling.Taps) -> Tensor:
 
 def _filtered(x: Tensor, axis: int, count: int, step: float, mode: str, align_corners: bool, antialias: bool) -> Tensor:
     size, outputs = x.shape[axis], np.arange(count)
-    if count == size and (step == 1 or not (antialias or mode == "bicubic")):
+    if count == size and (step == 1 or antialias or mode != "bicubic"):  # as PyTorch has it
         return x
     if align_corners:
         step = (size - 1) / (count - 1) if count > 1 else 0.0
