@@ -7,7 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.language import byte_tokenizer, tiny
 
+import tabane as tb
+from tabane import models
 from tabane.cli import main
 from tabane.train import Checkpoint, Trainer
 
@@ -55,9 +58,56 @@ def test_a_trained_model_continues_a_prompt(tabane):
     assert tabane("generate runs/book --prompt 'the c' --tokens 11 --temperature 0") == "the café is open\n"
     samples = [tabane(f"generate runs/book --tokens 20 --temperature 5 --seed {seed}") for seed in (1, 1, 2)]
     assert samples[0] == samples[1] != samples[2]
+    assert tabane("generate runs/book --prompt 'the c' --top-k 1 --top-p 0.5 --stop zz --stop ' o'") == "the café is\n"
+    assert len(tabane("generate runs/book --tokens 100")) == 101  # past the context of 32
+    assert "context of 32" in tabane(f"generate runs/book --prompt {'e' * 33}", 1)
+    assert "chat template" in tabane("generate runs/book --chat --prompt the", 1)
     assert "no 'Z'" in tabane("generate runs/book --prompt Z", 1)
     assert "already finished" in tabane(command)
     assert "seed was 0 and is now 1" in tabane(f"{command} --seed 1", 1)
+    assert "precision was float32 and is now bfloat16" in tabane(f"{command} --precision bfloat16", 1)
+    assert "model was gpt and is now lstm." in tabane(f"{command} --model lstm", 1)
+
+
+@pytest.mark.parametrize("name", models.LANGUAGE_MODELS)
+def test_every_language_model_trains_and_is_read_back(tabane, name):
+    with tb.device("reference"):
+        out = tabane(f"train book.txt {TINY} --steps 2 --model {name}")
+        assert tabane("generate runs/book --seed 0 --tokens 30")[:-1] in out
+
+
+def test_bfloat16_changes_the_loss_a_little(tabane):
+    with tb.device("reference"):
+        for precision in ("float32", "bfloat16"):
+            tabane(f"train book.txt {TINY} --steps 1 --precision {precision} --out {precision}")
+    exact, rounded = (json.loads(Path(x, "metrics.jsonl").read_text())["loss"] for x in ("float32", "bfloat16"))
+    assert 0 < abs(exact - rounded) < 0.01
+
+
+@pytest.mark.parametrize("lora", ["", "--lora 2"])
+def test_a_pretrained_model_is_tuned_and_sampled(tabane, lora):
+    with tb.device("reference"):
+        tokenizer, base = byte_tokenizer(Path("base")), tiny("gpt", 258)
+        base.save_pretrained("base")
+        messages = [{"role": "user", "content": "Hi"}]
+        reply = models.generate(base, messages, 5, tokenizer=tokenizer, temperature=0)
+        assert tabane("generate base --chat --prompt Hi --tokens 5 --temperature 0") == reply + "\n"
+
+        command = f"train book.txt --model base --batch 2 --steps 60 --lr 0.03 {lora}"
+        tabane(command)
+        losses = [json.loads(line)["loss"] for line in Path("runs/book/metrics.jsonl").read_text().splitlines()]
+        assert losses[-1] < 0.7 * losses[0]
+        checkpoint = Checkpoint.load(Path("runs/book"))
+        assert {"lora" in key for key in checkpoint.model} == {bool(lora)}
+        ids = tokenizer.encode("the café is open\nthe")
+        assert checkpoint.build()[0].cross_entropy(ids[:-1], ids[1:]).item() < 0.7 * losses[0]
+        assert tabane("generate runs/book --prompt the --tokens 3").startswith("the")
+        assert "and is now 3" in tabane(f"{command} --lora 3", 1)
+
+        base.lm_head.weight.assign(base.lm_head.weight * 2)
+        base.save_pretrained("base")
+        assert "model sha256 was" in tabane(command, 1)
+        assert "base has changed" in tabane("generate runs/book", 1)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -95,9 +145,14 @@ def test_divergence_keeps_the_last_good_checkpoint(tabane):
         ("train --lr nan", 1, "lr must be positive"),
         ("train book.txt --size tiny --out book.txt", 1, "book.txt is a file"),
         ("train --steps 0", 2, "--steps"),
-        ("train --model llama", 2, "gpt"),
+        ("train --model bert", 2, "gpt, llama"),
+        ("train --model ./missing", 1, "neither a folder nor"),
+        ("train --model . --size tiny", 1, "--size is for a new model"),
+        ("train --lora 4", 1, "--lora adapts a pretrained model"),
+        ("train --size tiny --window 33", 1, "context of 32, got 33"),
+        ("train --precision float16", 2, "bfloat16"),
         ("train --step 1", 2, "--steps"),
-        ("generate nowhere", 1, "there is no nowhere/checkpoint.safetensors"),
+        ("generate nowhere", 1, "neither a folder nor"),
         ("generate .", 1, "truncated"),
         ("generate", 2, "DIR"),
         ("fly", 2, "fly"),

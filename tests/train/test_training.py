@@ -14,8 +14,8 @@ from tabane.train import Checkpoint, Recipe, Run, Trainer
 TEXT = "abcdefg" * 60
 
 
-def new_trainer(text=TEXT, layers=1, **recipe):
-    config = GPT2Config(7, layers=layers, heads=2, width=16, context=8)
+def new_trainer(text=TEXT, layers=1, dropout=0.0, **recipe):
+    config = GPT2Config(7, layers=layers, heads=2, width=16, context=8, residual_dropout=dropout)
     return Trainer(config, Corpus(text, "text"), Recipe(**{"steps": 10, "batch": 4, "lr": 0.01} | recipe))
 
 
@@ -66,6 +66,15 @@ def test_a_resumed_run_has_the_uninterrupted_runs_bits(tmp_path, stop_after, res
     assert [json.loads(line)["step"] for line in files(tmp_path / "parts")["metrics.jsonl"].splitlines()] == [
         *range(1, 11)
     ]
+
+
+def test_dropout_repeats_on_resuming_and_is_off_for_validation(tmp_path):
+    train(tmp_path / "whole", dropout=0.5)
+    train(tmp_path / "parts", 5, dropout=0.5)
+    train(tmp_path / "parts", dropout=0.5)
+    assert files(tmp_path / "parts") == files(tmp_path / "whole")
+    assert new_trainer(dropout=0.5).validation_loss() == new_trainer().validation_loss()
+    assert new_trainer(dropout=0.5).step().loss != new_trainer().step().loss
 
 
 @pytest.mark.parametrize(

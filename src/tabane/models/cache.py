@@ -50,19 +50,19 @@ class Pass:
 
     positions: Tensor  # of the ids: (length,), or with a cache (rows, length)
     cache: Cache | None = None
-    rows: Tensor | None = None  # the cache's rows that the ids belong to, unless they are all of them
+    row: Tensor | None = None  # the one row of the cache that the ids belong to, unless they are for all
     source: Tensor | None = None  # an encoder's output, unless the cache has it
     source_lengths: Tensor | None = None
     routings: list[Routing] = field(default_factory=list)  # from each mixture of experts
 
     def read(self, layer: Remembering) -> list[Tensor]:
-        return [x if self.rows is None else x[self.rows] for x in self._buffers(layer)]
+        return [x if self.row is None else x[self.row][None] for x in self._buffers(layer)]
 
     def append(self, layer: Remembering, values: Sequence[Tensor]) -> None:
         """Writes (rows, length, ...) at the positions, whose axis is the second. The cost is that of `values`."""
-        rows = tb.arange(len(self.positions), device=self.positions.device) if self.rows is None else self.rows
+        rows = tb.arange(len(self.positions), device=self.positions.device)[:, None] if self.row is None else self.row
         for x, new in zip(self._buffers(layer), values, strict=True):
-            x.assign(x.at[rows[:, None], self.positions].set(new.astype(x.dtype)))
+            x.assign(x.at[rows, self.positions].set(new.astype(x.dtype)))
 
     def state(self, layer: Remembering) -> list[Tensor]:
         """A recurrent layer's arrays. They are zeros at position 0, whatever the row held before."""
@@ -71,7 +71,7 @@ class Pass:
 
     def replace(self, layer: Remembering, values: Sequence[Tensor]) -> None:
         for x, new in zip(self._buffers(layer), values, strict=True):
-            x.assign(new if self.rows is None else x.at[self.rows].set(new.astype(x.dtype)))
+            x.assign(new if self.row is None else x.at[self.row].set(new[0].astype(x.dtype)))
 
     def _buffers(self, layer: Remembering) -> list[nn.Buffer]:
         assert self.cache

@@ -31,8 +31,8 @@ def _rounded(size: int, least: int, most: float) -> int:
     return int(min(max(1 << (size - 1).bit_length(), least), most))
 
 
-def _pass(cache: Cache, ids: Tensor, starts: Tensor, rows: Tensor | None, source_lengths: Tensor | None) -> Pass:
-    return Pass(starts[:, None] + tb.arange(ids.shape[1], device=ids.device), cache, rows, None, source_lengths)
+def _pass(cache: Cache, ids: Tensor, starts: Tensor, row: Tensor | None, source_lengths: Tensor | None) -> Pass:
+    return Pass(starts[:, None] + tb.arange(ids.shape[1], device=ids.device), cache, row, None, source_lengths)
 
 
 @tb.compile(atomic=True)
@@ -143,9 +143,8 @@ class Decoder:
         return logits
 
     def _call(self, function: Any, operands: list[Array], starts: Array, row: int | None) -> Any:
-        rows = None if row is None or self._room.rows == 1 else np.array([row])
-        lengths = self._source_lengths
-        place = starts, rows, lengths if lengths is None or rows is None else lengths[rows]
+        row, lengths = None if self._room.rows == 1 else row, self._source_lengths
+        place = starts, row, lengths if lengths is None or row is None else lengths[[row]]
         tensors = [None if x is None else tb.tensor(x, device=self._device) for x in (*operands, *place)]
         with tb.no_grad(), evaluating(self._modules):
             return function(self._model, self._cache, *tensors)

@@ -128,8 +128,9 @@ class Llama(LanguageModel):
         c = self.config
         if (c.rope is None) != (self.hub_rope_base is None):
             raise UnsupportedError(f"transformers' {self.hub_class} cannot have rope={c.rope}; save with tb.save.")
-        sizes = {"num_key_value_heads": c.kv_heads or c.heads, "tie_word_embeddings": c.tied and not c.scaled_embedding}
-        return super().hub_config() | sizes | (c.rope.hub_config() if c.rope else {})
+        sizes = {"num_key_value_heads": c.kv_heads or c.heads, "head_dim": self._head_width}
+        tying = {"tie_word_embeddings": c.tied and not c.scaled_embedding}
+        return super().hub_config() | sizes | tying | (c.rope.hub_config() if c.rope else {})
 
     def stored_weights(self) -> list[tuple[Variable, list[Keys]]]:
         """transformers cannot scale embeddings, so their table is saved scaled, and apart from the output layer."""

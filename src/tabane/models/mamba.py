@@ -49,9 +49,10 @@ class Mixer(nn.Mamba, Remembering):
     def forward(self, x: Tensor, run: Pass) -> Tensor:  # type: ignore[override]
         if not run.cache:
             return super().forward(x)
-        update, state = self.extend(x, nn.MambaState(*run.state(self)))
+        window, scan = run.state(self)
+        update, state = self.extend(x, nn.MambaState(window.astype(x.dtype), scan))
         run.replace(self, state)
-        return update.astype(x.dtype)
+        return update
 
 
 def step_rank_from(fields: HubFields, name: str) -> int | None:

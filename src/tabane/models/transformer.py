@@ -78,7 +78,7 @@ class Transformer(LanguageModel):
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__(config)
-        self.embed_tokens = embedding(config.vocabulary, config.width)
+        self.embed_tokens = embedding(config.vocabulary, config.width, std=config.width**-0.5)
         self.frequencies = nn.Buffer(F.rotary_frequencies(config.width), persistent=False)
         self.dropout = nn.Dropout(config.dropout)
         self.encoder = self._stack(self_attn=EncoderAttention)
