@@ -11,6 +11,7 @@ from typing import Self
 
 import numpy as np
 
+from tabane.data.lines import decoded
 from tabane.ir.types import Array
 
 _HELD_OUT = 10  # one part in this many, at the end, is for validation
@@ -18,15 +19,7 @@ _HELD_OUT = 10  # one part in this many, at the end, is for validation
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """A UTF-8 file's text, without a byte-order mark and with every line ending as a newline."""
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        byte = error.object[error.start]
-        raise ValueError(f"{path} is not UTF-8 text (byte {byte:#04x} on line {line}); save it as UTF-8.") from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"{path} is not UTF-8 text (a zero byte on line {line}); save it as UTF-8 without them.")
+    text = decoded(Path(path).read_bytes(), path).replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise ValueError(f"{path} is empty; give a file with text in it.")
     return text
