@@ -79,7 +79,8 @@ class Decoder:
         self._device, self._dtype = model.lm_head.weight.device, widened(model.lm_head.weight.dtype)
         self._key = (*shapes.items(), self._dtype, self._device)
         self._idle = _idle.setdefault(model, bounded.Cache(_IDLE_CACHES))
-        self._cache = self._idle.pop(self._key, None) or Cache(shapes, self._dtype, self._device)
+        idle = self._idle.pop(self._key, None)
+        self._cache = idle or Cache(shapes, self._dtype, self._device)
 
     def __enter__(self) -> Self:
         tb.eval(list(self._model.parameters()))  # weights that are still lazy would get a plan of their own
