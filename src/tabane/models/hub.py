@@ -6,6 +6,7 @@ import glob
 import importlib
 import os
 import re
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +38,15 @@ class Source:
         return {name: folder / name for name in names if (folder / name).is_file()}
 
     def _download(self, names: tuple[str, ...]) -> Path:
-        hub = from_extra("huggingface_hub")
+        hub, utils = from_extra("huggingface_hub"), from_extra("huggingface_hub.utils")
         patterns = list(map(glob.escape, names))
+        # A progress bar shows only after a second, so that files from the cache print nothing.
+        bar = type("LateBar", (utils.tqdm,), {"__init__": partialmethod(utils.tqdm.__init__, delay=1)})
         try:
-            folder = Path(hub.snapshot_download(self.name, revision=self._revision, allow_patterns=patterns))
-        except (OSError, hub.errors.HFValidationError) as error:
+            folder = Path(
+                hub.snapshot_download(self.name, revision=self._revision, allow_patterns=patterns, tqdm_class=bar)
+            )
+        except (OSError, utils.HFValidationError) as error:
             raise OSError(f"{self.name!r} is not a folder, and cannot be fetched from the Hub: {error}") from error
         self._revision = folder.name  # the commit, so that later files come from the same one
         return folder

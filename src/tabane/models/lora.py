@@ -69,7 +69,7 @@ def add_lora(
         paths = _usual_targets(model, layers)
     else:
         ends = [targets] if isinstance(targets, str) else list(targets)
-        found = {end: [path for path in layers if f".{path}".endswith(f".{end}")] for end in ends}
+        found = {end: [path for path in layers if ends_with(path, end)] for end in ends}
         if unknown := [end for end in ends if not found[end]]:
             names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
             raise ValueError(f"add_lora found no linear layer {listed(unknown)}; the model has {listed(names, 20)}.")
@@ -87,6 +87,10 @@ def merge_lora(model: _Module) -> _Module:
         adapter.base_layer.weight.assign(merged)
         _put(model, path, adapter.base_layer)
     return model
+
+
+def ends_with(path: str, end: str) -> bool:
+    return f".{path}".endswith(f".{end}")
 
 
 def adapters_of(model: nn.Module, caller: str) -> dict[str, LoRALinear]:

@@ -14,8 +14,9 @@ import numpy as np
 from tabane import nn
 from tabane.models.gpt2 import Conv1D
 from tabane.models.hub import Source
-from tabane.models.hub_fields import HubFields
-from tabane.models.lora import LoRALinear, adapters_of, attach, linear_layers, new_adapters
+from tabane.models.hub_fields import HubFields, UnsupportedError
+from tabane.models.lora import LoRALinear, adapters_of, attach, ends_with, linear_layers, new_adapters
+from tabane.models.model import Model
 from tabane.models.weight_files import contents_of, write_settings, write_tensors
 from tabane.models.weights import fill, listed
 from tabane.tensors.variables import Variable
@@ -32,7 +33,7 @@ def save_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     (rank, alpha, dropout), *others = {(x.rank, x.alpha, x.dropout) for x in adapters.values()}
     if others:
         raise ValueError("save_lora needs one rank, alpha and dropout for all adapters; add them in one call.")
-    own = {id(x) for x in _weights(model, adapters, ()).values()}
+    own = {id(x) for x, _ in _weights(model, adapters, ())}
     trained = [key for key, x in model.named_parameters() if x.requires_grad and id(x) not in own]
     whole = list(dict.fromkeys(key.rpartition(".")[0] for key in trained))
     if mixed := [
@@ -47,11 +48,11 @@ def save_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": dropout,
-        "target_modules": list(adapters),
-        "modules_to_save": whole or None,
+        "target_modules": [_names(model, path)[0] for path in adapters],
+        "modules_to_save": [_names(model, path)[0] for path in whole] or None,
         "fan_in_fan_out": any(isinstance(x.base_layer, Conv1D) for x in adapters.values()),
     }
-    arrays = {key: np.asarray(x.detach()) for key, x in _weights(model, adapters, whole).items()}
+    arrays = {key: np.asarray(x.detach()) for x, (key, *_) in _weights(model, adapters, whole)}
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as commits:
@@ -71,20 +72,37 @@ def load_lora(model: _Module, name_or_folder: str | os.PathLike[str], *, revisio
         )
     rank, alpha, dropout, ends = _read_config(HubFields.read(files[_CONFIG]))
     stored = contents_of(files[_WEIGHTS])
-    paths = [path for path in linear_layers(model) if f"{_PREFIX}{path}.lora_A.weight" in stored]
-    whole = [path for path, _ in model.named_modules() if f".{path}".endswith(tuple(f".{end}" for end in ends))]
-    adapters = new_adapters(model, paths, rank, alpha, dropout) if paths else {}
-    fill([(x, [key]) for key, x in _weights(model, adapters, whole).items()], stored, source.name)
+    adapted = {key.removeprefix(_PREFIX).removesuffix(".lora_A.weight") for key in stored}
+    paths = [path for path in linear_layers(model) if adapted.intersection(_names(model, path))]
+    if not paths:
+        raise UnsupportedError(
+            f"{source.name} adapts no layer of this {type(model).__name__}: it has {listed(stored)}."
+        )
+    named = ((path, name) for path, _ in model.named_modules() for name in _names(model, path))
+    whole = [path for path, name in named if any(ends_with(name, end) for end in ends)]
+    adapters = new_adapters(model, paths, rank, alpha, dropout)
+    fill(_weights(model, adapters, whole), stored, source.name)
     attach(model, adapters)
     for path in whole:
         model.get_submodule(path).requires_grad_()
     return model
 
 
-def _weights(model: nn.Module, adapters: dict[str, LoRALinear], whole: Iterable[str]) -> dict[str, Variable]:
+def _names(model: nn.Module, path: str) -> list[str]:
+    """peft's name for a layer, and then ours, which is that of earlier releases of transformers."""
+    return list(dict.fromkeys([model.adapter_path(path) if isinstance(model, Model) else path, path]))
+
+
+def _weights(
+    model: nn.Module, adapters: dict[str, LoRALinear], whole: Iterable[str]
+) -> list[tuple[Variable, list[str]]]:
     layers = {f"{path}.{name}": getattr(x, name) for path, x in adapters.items() for name in ("lora_A", "lora_B")}
     layers |= {path: model.get_submodule(path) for path in whole}
-    return {key: x for path, layer in layers.items() for key, x in layer._saved(f"{_PREFIX}{path}.").items()}
+    return [
+        (x, [_PREFIX + name for name in _names(model, key)])
+        for path, layer in layers.items()
+        for key, x in layer._saved(f"{path}.").items()
+    ]
 
 
 def _read_config(fields: HubFields) -> tuple[int, float, float, tuple[str, ...]]:

@@ -53,6 +53,10 @@ class Model(nn.Module):
         """The checkpoint's key for one of the state dict. With a list, it has a key for each slice of axis 0."""
         return key
 
+    def adapter_path(self, path: str) -> str:
+        """What peft calls a layer: its path in transformers' model, which may differ from that in its checkpoints."""
+        return path
+
     def stored_weights(self) -> list[tuple[Variable, list[Keys]]]:
         """Each distinct weight, with what `hub_keys` gives for each of its names."""
         found: dict[int, tuple[Variable, list[Keys]]] = {}

@@ -24,6 +24,13 @@ _FIELDS = {
     "dropout": "hidden_dropout_prob",
     "attention_dropout": "attention_probs_dropout_prob",
 }
+_RENAMED_IN_TRANSFORMERS = {
+    "encoder.layer": "layers",
+    **{f"attention.attention.{name}": f"attention.{name[0]}_proj" for name in ("query", "key", "value")},
+    "attention.output.dense": "attention.o_proj",
+    "intermediate.dense": "mlp.fc1",
+    "output.dense": "mlp.fc2",
+}
 _INITIAL_STD = 0.02
 
 
@@ -136,6 +143,11 @@ class ViT(ImageClassifier):
         fields.ignore("initializer_range", "encoder_stride", "pooler_act", "pooler_output_size")
         labels = fields.take("id2label", None, dict | None)
         return cls(fields.build(ViTConfig, _FIELDS, classes=fields.take("num_labels", len(labels) if labels else 2)))
+
+    def adapter_path(self, path: str) -> str:
+        for ours, theirs in _RENAMED_IN_TRANSFORMERS.items():
+            path = path.replace(ours, theirs)
+        return path
 
     def hub_config(self) -> dict[str, Any]:
         labels = self.hub_notes.get("id2label") or {str(i): f"LABEL_{i}" for i in range(self.config.classes)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -26,7 +26,7 @@ def each_key(names: Iterable[Keys]) -> list[str]:
     return [key for keys in names for key in ([keys] if isinstance(keys, str) else keys)]
 
 
-def fill(weights: list[tuple[Variable, list[Keys]]], stored: Mapping[str, Stored], source: str) -> None:
+def fill(weights: Sequence[tuple[Variable, Sequence[Keys]]], stored: Mapping[str, Stored], source: str) -> None:
     """Assigns each weight from whichever of its names are stored. Every stored tensor must be used."""
     present = [(x, [keys for keys in names if set(each_key([keys])) <= stored.keys()]) for x, names in weights]
     absent = [names[0] for (_, names), (_, found) in zip(weights, present) if not found]
