@@ -30,6 +30,31 @@ def adamw(w, g, state, t, lr, weight_decay=0.01, **settings):
     return adam(w * (1 - lr * weight_decay), g, state, t, lr, **settings)
 
 
+def adagrad(w, g, state, t, lr, lr_decay=0, weight_decay=0, initial_accumulator_value=0, eps=1e-10, maximize=False):
+    g = (-g if maximize else g) + weight_decay * w
+    state["sum"] = state.get("sum", initial_accumulator_value) + g**2
+    return w - lr / (1 + (t - 1) * lr_decay) * g / (np.sqrt(state["sum"]) + eps)
+
+
+def adadelta(w, g, state, t, lr, rho=0.9, eps=1e-6, weight_decay=0, maximize=False):
+    g = (-g if maximize else g) + weight_decay * w
+    v = state["v"] = rho * state.get("v", 0) + (1 - rho) * g**2
+    delta = np.sqrt(state.get("u", 0) + eps) / np.sqrt(v + eps) * g
+    state["u"] = rho * state.get("u", 0) + (1 - rho) * delta**2
+    return w - lr * delta
+
+
+def rmsprop(w, g, state, t, lr, alpha=0.99, eps=1e-8, weight_decay=0, momentum=0, centered=False, maximize=False):
+    g = (-g if maximize else g) + weight_decay * w
+    v = state["v"] = alpha * state.get("v", 0) + (1 - alpha) * g**2
+    m = state["m"] = alpha * state.get("m", 0) + (1 - alpha) * g
+    state["b"] = momentum * state.get("b", 0) + g / (np.sqrt(v - centered * m**2) + eps)
+    return w - lr * state["b"]
+
+
+UNUSUAL = {"eps": 0.1, "weight_decay": 0.1, "maximize": True}
+
+
 @pytest.mark.parametrize(
     ("cls", "rule", "settings"),
     [
@@ -40,6 +65,12 @@ def adamw(w, g, state, t, lr, weight_decay=0.01, **settings):
         (optim.Adam, adam, {"betas": (0.5, 0.3), "eps": 0.1, "weight_decay": 0.1, "amsgrad": True, "maximize": True}),
         (optim.AdamW, adamw, {}),
         (optim.AdamW, adamw, {"weight_decay": 0.5, "betas": (0, 0.95)}),
+        (optim.Adagrad, adagrad, {}),
+        (optim.Adagrad, adagrad, {"lr_decay": 0.2, "initial_accumulator_value": 0.5, **UNUSUAL}),
+        (optim.Adadelta, adadelta, {}),
+        (optim.Adadelta, adadelta, {"rho": 0.5, **UNUSUAL}),
+        (optim.RMSprop, rmsprop, {}),
+        (optim.RMSprop, rmsprop, {"alpha": 0.7, "momentum": 0.5, "centered": True, **UNUSUAL}),
     ],
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [(tb.float32, 1e-5), (tb.float64, 1e-12)])
@@ -67,6 +98,34 @@ def test_eps_is_added_after_the_bias_correction():
     p.grad = 1e-8
     optim.Adam([p], lr=1, eps=1e-8).step()
     close(p, 0.5)
+
+
+def test_centered_rmsprop_survives_a_steady_gradient():
+    p = nn.Parameter(np.zeros(64))
+    optimizer = optim.RMSprop([p], alpha=0.6, centered=True)
+    p.grad = normal(64)
+    for _ in range(60):
+        optimizer.step()
+    assert np.isfinite(p.numpy()).all()
+
+
+def test_state_whose_gradient_has_stopped_is_never_subnormal():
+    p = nn.Parameter(0.0)
+    optimizer = optim.RMSprop([p], alpha=0.5, momentum=0.5, centered=True)
+    for step in range(160):
+        p.grad = float(step == 0)
+        optimizer.step()
+        assert not any(0 < abs(x.item()) < np.finfo(np.float32).tiny for x in optimizer.state[p].values())
+
+
+def test_micro_batches_add_up_in_float32_and_are_clipped_together():
+    a, b = (nn.Parameter(tb.zeros((), tb.bfloat16)) for _ in range(2))
+    optimizer = optim.SGD([{"params": [a]}, {"params": [b], "name": "other"}], lr=1)
+    for _ in range(512):
+        (3 * a + 4 * b).backward()
+    assert nn.utils.clip_grad_norm_([a, b], 1).item() == 5 * 512
+    optimizer.step()
+    close([optimizer.state[p]["master"].item() for p in (a, b)], [-0.6, -0.8])
 
 
 def test_momentum_moves_an_absent_embedding_row():

@@ -48,6 +48,24 @@ def adam(p, g, stats, s, t):
     p -= s * 0.25 * (m1 / (1 - 0.5**t)) / (np.sqrt(m2 / (1 - 0.75**t)) + 0.125)
 
 
+def adagrad(p, g, stats, s, t):
+    m = stats["AdaGrad.m"] = stats.get("AdaGrad.m", 0) + g * g
+    p -= s * 0.25 * g / (np.sqrt(m) + 0.125)
+
+
+def rmsprop(p, g, stats, s, t):
+    m = stats["RMSProp.m"] = 0.75 * stats.get("RMSProp.m", 0) + 0.25 * g * g
+    p -= s * 0.25 * g / (np.sqrt(m) + 0.125)
+
+
+def adadelta(p, g, stats, s, t):
+    m1 = stats.get("AdaDelta.m1", 0)
+    m2 = stats["AdaDelta.m2"] = 0.75 * stats.get("AdaDelta.m2", 0) + 0.25 * g * g
+    d = g * np.sqrt((m1 + 0.125) / (m2 + 0.125))
+    stats["AdaDelta.m1"] = 0.75 * m1 + 0.25 * d * d
+    p -= s * d
+
+
 @pytest.mark.parametrize(("decay", "threshold"), [(0, 0), (0.1, 0), (0.1, 2)])
 @pytest.mark.parametrize(
     ("make", "rule"),
@@ -57,6 +75,9 @@ def adam(p, g, stats, s, t):
         (lambda: DoubledMomentum(0.125, 0.5), momentum),
         (lambda: optimizers.Adam(0.25, 0.5, 0.75, 0.125), adam),
         (lambda: PythonAdam(0.25), adam),
+        (lambda: optimizers.AdaGrad(0.25, 0.125), adagrad),
+        (lambda: optimizers.RMSProp(0.25, 0.75, 0.125), rmsprop),
+        (lambda: optimizers.AdaDelta(0.75, 0.125), adadelta),
     ],
 )
 def test_updates_follow_the_formulas(make, rule, decay, threshold):
@@ -131,6 +152,9 @@ def test_a_refused_update_changes_nothing():
     [
         ("SGD", {"eta": 0.1}),
         ("MomentumSGD", {"eta": 0.01, "momentum": 0.9}),
+        ("AdaGrad", {"eta": 0.001, "eps": 1e-8}),
+        ("RMSProp", {"eta": 0.01, "alpha": 0.9, "eps": 1e-8}),
+        ("AdaDelta", {"rho": 0.95, "eps": 1e-6}),
         ("Adam", {"alpha": 0.001, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8}),
     ],
 )

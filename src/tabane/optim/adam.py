@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 from tabane.ir.types import Array
-from tabane.optim.optimizer import Coefficients, Group, Optimizer, check_range, without_dust, zeros_for
-from tabane.tensors import functions as ops
+from tabane.optim import formulas
+from tabane.optim.optimizer import Coefficients, Group, Optimizer, check_range, zeros_for
 from tabane.tensors.core import Tensor
 from tabane.tensors.variables import Variable
 
 
 class Adam(Optimizer):
     """Steps against the running mean of the gradient over its root mean square. Weight decay adds to the gradient."""
-
-    _decoupled: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -28,11 +25,13 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        decoupled_weight_decay: bool = False,
     ) -> None:
-        defaults: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, defaults | {"amsgrad": amsgrad, "maximize": maximize})
+        defaults: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
+        super().__init__(params, defaults | {"maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay})
 
-    def check(self, group: Group) -> None:
+    @staticmethod
+    def check(group: Group) -> None:
         for name in ("lr", "eps", "weight_decay"):
             check_range(name, group[name])
         if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
@@ -40,40 +39,31 @@ class Adam(Optimizer):
         for beta in group["betas"]:
             check_range("each of betas", beta, below=1)
 
-    def init(self, parameter: Variable, group: Group) -> dict[str, Array]:
+    @staticmethod
+    def init(parameter: Variable, group: Group) -> dict[str, Array]:
         names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(group["amsgrad"])
         return {name: zeros_for(parameter) for name in names}
 
-    def coefficients(self, group: Group, step: int) -> Coefficients:
-        # Both bias corrections fold into the rate and eps, which leaves the kernel one root and one division.
+    @staticmethod
+    def coefficients(group: Group, step: int) -> Coefficients:
         lr, decay, (beta1, beta2) = float(group["lr"]), group["weight_decay"], map(float, group["betas"])
-        root = math.sqrt(1 - beta2**step)
-        rate, eps = lr * root / (1 - beta1**step), float(group["eps"]) * root
-        penalty = decay if decay and not self._decoupled else None
-        shrink = 1 - lr * decay if decay and self._decoupled else None
-        return rate, eps, 1 - beta1, beta2, 1 - beta2, penalty, shrink, bool(group["amsgrad"]), bool(group["maximize"])
+        rate, eps = formulas.adam_corrected(lr, beta1, beta2, float(group["eps"]), step)
+        penalty = decay if decay and not group["decoupled_weight_decay"] else None
+        shrink = 1 - lr * decay if decay and group["decoupled_weight_decay"] else None
+        betas = map(formulas.shares, (beta1, beta2))
+        return rate, eps, *betas, penalty, shrink, bool(group["amsgrad"]), bool(group["maximize"])
 
     @staticmethod
     def update(weight: Tensor, gradient: Tensor, state: dict[str, Variable], *coefficients: Any) -> Tensor:
-        rate, eps, share1, beta2, share2, penalty, shrink, amsgrad, maximize = coefficients
-        if maximize:
-            gradient = -gradient
-        if penalty is not None:
-            gradient = gradient + weight * penalty
-        if shrink is not None:
-            weight = weight * shrink
-        mean, square = state["exp_avg"], state["exp_avg_sq"]
-        mean.assign(without_dust(mean + (gradient - mean) * share1))
-        square.assign(square * beta2 + gradient * share2 * gradient)
-        if amsgrad:
-            square = state["max_exp_avg_sq"].assign(ops.maximum(state["max_exp_avg_sq"], square))
-        return ops.subtract(weight, mean * rate / (ops.sqrt(square) + eps))
+        rate, eps, beta1, beta2, penalty, shrink, amsgrad, maximize = coefficients
+        gradient = formulas.penalized(gradient, weight, penalty, maximize)
+        peak = state["max_exp_avg_sq"] if amsgrad else None
+        direction = formulas.adam(gradient, state["exp_avg"], state["exp_avg_sq"], beta1, beta2, eps, peak)
+        return formulas.descended(weight, direction, rate, shrink)
 
 
 class AdamW(Adam):
     """Adam whose weight decay shrinks the weights directly, by lr·weight_decay a step."""
-
-    _decoupled = True
 
     def __init__(
         self,
@@ -86,4 +76,4 @@ class AdamW(Adam):
         *,
         maximize: bool = False,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)

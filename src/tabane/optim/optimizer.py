@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import difflib
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,11 +21,21 @@ from tabane.tensors.modes import enable_grad
 from tabane.tensors.variables import Variable
 
 Group = dict[str, Any]
-Coefficients = tuple[float | bool | None, ...]
+Coefficients = tuple[float | bool | str | tuple[float, ...] | None, ...]
 Update = Callable[[list[Tensor], list[Coefficients]], None]
 
 _MASTER = "master"
+_LABELS = ("params", "name", "initial_lr")  # the keys of a group that are not hyperparameters
 _CACHED_UPDATES = 64
+
+
+class Member(NamedTuple):
+    """One parameter's part in a step. Those of one group and age have the same object as their coefficients."""
+
+    weight: Tensor
+    gradient: Tensor
+    state: dict[str, Variable]
+    coefficients: Any
 
 
 class Optimizer:
@@ -62,7 +73,7 @@ class Optimizer:
     def coefficients(self, group: Group, step: int) -> Coefficients:
         """The scalars that `update` takes at a parameter's update number `step`, counted from 1.
 
-        Floats are run-time operands, so changing them compiles nothing. None and bools select a variant of the kernel.
+        Floats are run-time operands, so changing them compiles nothing. None, bools and strings select a kernel.
         """
         raise NotImplementedError(f"{type(self).__name__} must define coefficients().")
 
@@ -71,10 +82,24 @@ class Optimizer:
         """Assigns the new state and returns the new weight, all float32 or wider. It is traced, so it must be pure."""
         raise NotImplementedError("an Optimizer must define update().")
 
+    @classmethod
+    def update_all(cls, members: list[Member]) -> list[Tensor]:
+        """The new weights. An optimizer overrides this if its parameters share work."""
+        return [cls.update(weight, gradient, state, *scalars) for weight, gradient, state, scalars in members]
+
+    def _defaults_for(self, group: Mapping[str, Any]) -> Group:
+        return self.defaults
+
     def add_param_group(self, param_group: Group) -> None:
-        """Adds a dict of "params" and those hyperparameters that differ from the defaults."""
+        """Adds a dict of "params" and those hyperparameters that differ from the defaults. It may have a "name"."""
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TypeError(f"a parameter group is a dict with the key 'params', got {param_group!r:.80}.")
+        defaults = self._defaults_for(param_group)
+        for name in param_group:
+            if name not in defaults and name not in _LABELS:
+                nearest = difflib.get_close_matches(str(name), list(defaults), 1)
+                remedy = f"did you mean {nearest[0]!r}?" if nearest else f"it takes {', '.join(defaults)} and name."
+                raise ValueError(f"this parameter group of {type(self).__name__} has no setting {name!r}; {remedy}")
         parameters = _ordered(param_group["params"])
         known = {p for group in self.param_groups for p in group["params"]}
         for p in parameters:
@@ -86,7 +111,7 @@ class Optimizer:
             if p in known:
                 raise ValueError(f"a Parameter of shape {p.shape} is given twice, and would be updated twice a step.")
             known.add(p)
-        group = self.defaults | param_group | {"params": parameters}
+        group = defaults | param_group | {"params": parameters}
         self.check(group)
         self.param_groups.append(group)
 
@@ -120,7 +145,7 @@ class Optimizer:
                     layout.append((p, kind, id(state), positions[step]))
         if not gradients:
             return loss
-        key = (*layout, *[x is None for each in coefficients for x in each])
+        key = (*layout, *[x is None or x is False for each in coefficients for x in each])
         update = self._updates.get(key) or self._updates.put(key, self._fused(layout))
         witness = layout[0][0]
         before = id(witness._value)  # a reference would keep the update from overwriting it
@@ -136,13 +161,17 @@ class Optimizer:
     def _fused(self, layout: list[Any]) -> Update:
         """The compiled update of these parameters, each with the position of its coefficients."""
         groups = {p: group for group in self.param_groups for p in group["params"]}
-        members = [(p, self._prepared(p, groups[p]), position) for p, *_, position in layout]
-        rule = self.update
+        parts = [(p, self._prepared(p, groups[p]), position) for p, *_, position in layout]
+        rule = self.update_all
 
         @compile(atomic=True)
         def update(gradients: list[Tensor], coefficients: list[Coefficients]) -> None:
-            for (parameter, state, position), gradient in zip(members, gradients):
-                _update_one(rule, parameter, gradient, state, coefficients[position])
+            members = [
+                Member(_full_weight(p, state), gradient, state, coefficients[position])
+                for (p, state, position), gradient in zip(parts, gradients)
+            ]
+            for (p, state, _), weight in zip(parts, rule(members), strict=True):
+                p.assign(state[_MASTER].assign(weight) if p.dtype in HALVES else weight)
 
         return update
 
@@ -198,13 +227,14 @@ class Optimizer:
         self.state, self.steps, self._updates = state, steps, Cache(_CACHED_UPDATES)
 
     def _loaded_group(self, present: Group, saved: Group) -> Group:
-        if missing := [name for name in self.defaults if name not in saved]:
+        defaults = self._defaults_for(present)
+        if missing := [name for name in defaults if name not in saved]:
             raise ValueError(
                 f"load_state_dict got the state of another optimizer: {type(self).__name__} needs {missing}."
             )
         group = copy.deepcopy(dict(saved)) | {"params": present["params"]}
         self.check(group)
-        return group | {name: tuple(group[name]) for name, x in self.defaults.items() if type(x) is tuple}
+        return group | {name: tuple(group[name]) for name, x in defaults.items() if type(x) is tuple}
 
     def _loaded_state(
         self, key: str, saved: Mapping[str, Any], parameter: Variable, group: Group
@@ -233,21 +263,13 @@ class Optimizer:
         return "\n".join([f"{type(self).__name__}(", *lines, ")"])
 
 
-def _update_one(
-    rule: Callable[..., Tensor],
-    parameter: Variable,
-    gradient: Tensor,
-    state: dict[str, Variable],
-    scalars: Coefficients,
-) -> None:
+def _full_weight(parameter: Variable, state: dict[str, Variable]) -> Tensor:
     weight = parameter.detach()
     if parameter.dtype not in HALVES:
-        parameter.assign(rule(weight, gradient, state, *scalars))
-        return
+        return weight
     # Wherever the master copy no longer rounds to the parameter, that has been assigned, and it is the truth.
     master = state[_MASTER]
-    master.assign(rule(ops.where(master.astype(weight.dtype) == weight, master, weight), gradient, state, *scalars))
-    parameter.assign(master)
+    return ops.where(master.astype(weight.dtype) == weight, master, weight)
 
 
 def zeros_for(parameter: Variable) -> Array:
@@ -259,6 +281,11 @@ def check_range(name: str, value: Any, below: float = np.inf) -> None:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < below:
         limit = "" if below == np.inf else f" and below {below}"
         raise ValueError(f"{name} must be a finite number of at least 0{limit}, got {value!r}.")
+
+
+def check_count(name: str, value: Any, least: int = 0) -> None:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
 
 
 def _is_well_formed(saved: Any) -> bool:
@@ -278,8 +305,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return list(map(_plain, value))
     return value.tolist() if isinstance(value, np.generic | np.ndarray | Tensor) else value
-
-
-def without_dust(average: Tensor) -> Tensor:
-    """A running mean whose gradient has stopped would decay into subnormals, which are slow and move no weight."""
-    return ops.where(abs(average) < float(np.finfo(average.dtype).tiny) * 2**24, 0.0, average)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from tabane.ir.types import Array
+from tabane.optim import formulas
 from tabane.optim.optimizer import Coefficients, Group, Optimizer, check_range, zeros_for
-from tabane.tensors import functions as ops
 from tabane.tensors.core import Tensor
 from tabane.tensors.variables import Variable
 
@@ -49,12 +49,9 @@ class SGD(Optimizer):
     @staticmethod
     def update(weight: Tensor, gradient: Tensor, state: dict[str, Variable], *coefficients: Any) -> Tensor:
         rate, momentum, share, decay, nesterov, maximize = coefficients
-        if maximize:
-            gradient = -gradient
-        if decay is not None:
-            gradient = gradient + weight * decay
+        direction = gradient = formulas.penalized(gradient, weight, decay, maximize)
         if momentum is not None:
-            velocity = state["momentum_buffer"]
-            velocity.assign(velocity * momentum + (gradient if share is None else gradient * share))
-            gradient = gradient + velocity * momentum if nesterov else velocity
-        return ops.subtract(weight, gradient * rate)
+            push = gradient if share is None else gradient * share
+            velocity = formulas.running_sum(state["momentum_buffer"], push, momentum)
+            direction = gradient + velocity * momentum if nesterov else velocity
+        return formulas.descended(weight, direction, rate)

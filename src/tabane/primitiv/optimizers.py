@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import tabane as tb
-from tabane.optim.optimizer import without_dust
+from tabane.optim import formulas
+from tabane.optim.optimizer import Coefficients
 from tabane.primitiv.arguments import single
 from tabane.primitiv.layout import shape_of
 from tabane.primitiv.optimizer import Configs, Optimizer, regularized
 from tabane.primitiv.parameter import Parameter
 from tabane.tensors.variables import Variable
 
-__all__ = ["SGD", "Adam", "MomentumSGD"]
-_Update = Callable[[list[tb.Tensor], tuple[float, ...], float, float], list[tb.Tensor]]
+__all__ = ["SGD", "AdaDelta", "AdaGrad", "Adam", "MomentumSGD", "RMSProp"]
+_Update = Callable[[list[tb.Tensor], Coefficients, float, float], list[tb.Tensor]]
 
 
 class _Fused(Optimizer):
@@ -27,12 +28,12 @@ class _Fused(Optimizer):
         self._hyperparameters = {name: single(f"{self._prefix}.{name}", x) for name, x in hyperparameters.items()}
         self._compiled: tuple[list[int], _Update] | None = None
 
-    def _coefficients(self, scale: float) -> tuple[float, ...]:
+    def _coefficients(self, scale: float) -> Coefficients:
         """The numbers that `_step` takes. They are run-time operands, so changing them compiles nothing."""
         raise NotImplementedError
 
     @staticmethod
-    def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: float) -> tb.Tensor:
+    def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: Any) -> tb.Tensor:
         """Assigns the new stats and returns the new weight."""
         raise NotImplementedError
 
@@ -83,7 +84,7 @@ class _Fused(Optimizer):
 def _fused(step: Callable[..., tb.Tensor], members: list[list[Variable]]) -> _Update:
     @tb.compile(atomic=True)
     def update(
-        gradients: list[tb.Tensor], coefficients: tuple[float, ...], decay: float, threshold: float
+        gradients: list[tb.Tensor], coefficients: Coefficients, decay: float, threshold: float
     ) -> list[tb.Tensor]:
         """Returns the gradients, if it has changed them."""
         weights = [variables[0].detach() for variables in members]
@@ -108,13 +109,13 @@ class SGD(_Fused):
     def __init__(self, eta: float = 0.1) -> None:
         super().__init__(eta=eta)
 
-    def _coefficients(self, scale: float) -> tuple[float, ...]:
+    def _coefficients(self, scale: float) -> Coefficients:
         return (scale * self.eta(),)
 
     @staticmethod
-    def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: float) -> tb.Tensor:
+    def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: Any) -> tb.Tensor:
         (rate,) = coefficients
-        return weight - gradient * rate
+        return formulas.descended(weight, gradient, rate)
 
 
 class MomentumSGD(_Fused):
@@ -126,13 +127,67 @@ class MomentumSGD(_Fused):
     def __init__(self, eta: float = 0.01, momentum: float = 0.9) -> None:
         super().__init__(eta=eta, momentum=momentum)
 
-    def _coefficients(self, scale: float) -> tuple[float, ...]:
-        return scale * self.eta(), self.momentum()
+    def _coefficients(self, scale: float) -> Coefficients:
+        return -scale * self.eta(), self.momentum()
 
     @staticmethod
-    def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: float) -> tb.Tensor:
-        (m,), (rate, momentum) = stats, coefficients
-        return weight + m.assign(without_dust(m * momentum - gradient * rate))
+    def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: Any) -> tb.Tensor:
+        (m,), (negated_rate, momentum) = stats, coefficients
+        return weight + formulas.running_sum(m, gradient * negated_rate, momentum)
+
+
+class AdaGrad(_Fused):
+    """Its stats `m` are the sum of the squared gradients."""
+
+    _prefix, _stats = "AdaGrad", ("m",)
+    eta, eps = _getter("eta"), _getter("eps")
+
+    def __init__(self, eta: float = 0.001, eps: float = 1e-8) -> None:
+        super().__init__(eta=eta, eps=eps)
+
+    def _coefficients(self, scale: float) -> Coefficients:
+        return scale * self.eta(), self.eps()
+
+    @staticmethod
+    def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: Any) -> tb.Tensor:
+        (m,), (rate, eps) = stats, coefficients
+        return formulas.descended(weight, formulas.adagrad(gradient, m, eps), rate)
+
+
+class RMSProp(_Fused):
+    """Its stats `m` are the running mean of the squared gradients."""
+
+    _prefix, _stats = "RMSProp", ("m",)
+    eta, alpha, eps = _getter("eta"), _getter("alpha"), _getter("eps")
+
+    def __init__(self, eta: float = 0.01, alpha: float = 0.9, eps: float = 1e-8) -> None:
+        super().__init__(eta=eta, alpha=alpha, eps=eps)
+
+    def _coefficients(self, scale: float) -> Coefficients:
+        return scale * self.eta(), formulas.shares(self.alpha()), self.eps()
+
+    @staticmethod
+    def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: Any) -> tb.Tensor:
+        (m,), (rate, alpha, eps) = stats, coefficients
+        return formulas.descended(weight, formulas.rmsprop(gradient, m, alpha, eps), rate)
+
+
+class AdaDelta(_Fused):
+    """Its stats are running means of squares: `m1` of the steps, before scaling, and `m2` of the gradients."""
+
+    _prefix, _stats = "AdaDelta", ("m1", "m2")
+    rho, eps = _getter("rho"), _getter("eps")
+
+    def __init__(self, rho: float = 0.95, eps: float = 1e-6) -> None:
+        super().__init__(rho=rho, eps=eps)
+
+    def _coefficients(self, scale: float) -> Coefficients:
+        return scale, formulas.shares(self.rho()), self.eps()
+
+    @staticmethod
+    def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: Any) -> tb.Tensor:
+        (m1, m2), (rate, rho, eps) = stats, coefficients
+        return formulas.descended(weight, formulas.adadelta(gradient, m2, m1, rho, eps), rate)
 
 
 class Adam(_Fused):
@@ -144,15 +199,14 @@ class Adam(_Fused):
     def __init__(self, alpha: float = 0.001, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8) -> None:
         super().__init__(alpha=alpha, beta1=beta1, beta2=beta2, eps=eps)
 
-    def _coefficients(self, scale: float) -> tuple[float, ...]:
+    def _coefficients(self, scale: float) -> Coefficients:
         t, beta1, beta2 = self.get_epoch() + 1, self.beta1(), self.beta2()
         if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
             raise RuntimeError(f"Adam's update needs betas from 0 to below 1, got {beta1} and {beta2}.")
-        return scale * self.alpha() / (1 - beta1**t), 1 / (1 - beta2**t), beta1, beta2, self.eps()
+        rate, eps = formulas.adam_corrected(scale * self.alpha(), beta1, beta2, self.eps(), t)
+        return rate, formulas.shares(beta1), formulas.shares(beta2), eps
 
     @staticmethod
-    def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: float) -> tb.Tensor:
-        (m1, m2), (rate, correction, beta1, beta2, eps) = stats, coefficients
-        m1.assign(without_dust(m1 * beta1 + gradient * (1 - beta1)))
-        m2.assign(m2 * beta2 + gradient * (1 - beta2) * gradient)
-        return weight - m1 * rate / (tb.sqrt(m2 * correction) + eps)
+    def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: Any) -> tb.Tensor:
+        (m1, m2), (rate, beta1, beta2, eps) = stats, coefficients
+        return formulas.descended(weight, formulas.adam(gradient, m1, m2, beta1, beta2, eps), rate)
