@@ -331,6 +331,7 @@ def _convolutions(name):
         x, y = draw(*lead, examples, *sizes_of(windows), inputs), draw(*lead, examples, *steps_of(windows), outputs)
         w = draw(*lead, *taps_of(windows), inputs, outputs)
         operands = {"convolution": (x, w), "convolution_transpose": (y, w), "convolution_weights": (x, y)}[name]
+        operands = [each.astype(params.get("precision", each.dtype)).astype(each.dtype) for each in operands]
         return Case(*operands, windows=windows, algorithm=algorithm, **params)
 
     def shaped(draw):

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import NamedTuple
 
 from tabane.compiler.expressions import Expression, Form
 from tabane.compiler.views import View
 from tabane.ir import Node
-from tabane.ir.types import Shape
+from tabane.ir.types import DType, Shape
+from tabane.ir.windows import Windows
 
 
 class Store(NamedTuple):
@@ -21,9 +23,28 @@ class Store(NamedTuple):
     part_stride: int = 0
 
 
+class Cut(StrEnum):
+    """What each matrix along the right operand's first axis takes only a part of."""
+
+    ROWS = "rows"  # the result is one matrix, whose rows the parts share out
+    DEPTH = "depth"
+
+
 class Product(NamedTuple):
+    """The operands may be stored in 16 bits. With `windows`, `left` is an image that stands for its patches."""
+
     left: View  # (..., rows, depth)
     right: View  # (..., depth, columns)
+    dtype: DType
+    precision: DType | None = None
+    windows: Windows | None = None
+    sums_pixels: bool = False  # the patches are the columns of the left operand, not its rows
+    cut: Cut | None = None
+    starts: View | None = None  # of the parts, followed by the total. Without it they are equal.
+
+    @property
+    def views(self) -> list[View]:
+        return [self.left, self.right, *filter(None, [self.starts])]
 
 
 @dataclass(eq=False)
@@ -44,7 +65,7 @@ class Loop:
 
     def reads(self) -> Iterator[View]:
         yield from (part.view for part in self.parts() if part.view and part.view.storage)
-        yield from self.product or ()
+        yield from self.product.views if self.product else ()
 
     def writes(self) -> Iterator[View]:
         return (store.view for store in self.stores)
@@ -76,4 +97,17 @@ class Whole:
         return iter(self.results)
 
 
-Kernel = Loop | Whole
+class Transposition(NamedTuple):
+    """A copy to matrices with contiguous rows, from matrices with contiguous columns."""
+
+    destination: View
+    source: View
+
+    def reads(self) -> Iterator[View]:
+        yield self.source
+
+    def writes(self) -> Iterator[View]:
+        yield self.destination
+
+
+Kernel = Loop | Whole | Transposition

@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections import Counter
 
 from tabane import ir
+from tabane.compiler import routines
 from tabane.compiler.views import View
 from tabane.ir import Node, Program
+from tabane.ir.types import HALVES
+
+PRODUCTS = (ir.matmul, ir.convolution, ir.convolution_weights, routines.sorted_matmul, routines.sorted_weights)
 
 
 def runs_whole(node: Node) -> bool:
@@ -37,7 +41,7 @@ class Layout:
                 continue
             if runs_whole(node):
                 for operand in node.operands[node.primitive is ir.scatter :]:
-                    self._need(operand)
+                    self._need(operand, may_be_narrow=node.primitive in PRODUCTS)
             elif node.primitive is ir.concat:
                 home, axis = self.homes.setdefault(node, View.fresh(node.type)), node.params["axis"]
                 for part, start in zip(node.operands, ir.concat_offsets(node.operands, axis)):
@@ -46,12 +50,14 @@ class Layout:
             elif node.primitive is ir.reshape and node.operands[0].primitive is ir.transpose:
                 source = node.operands[0].operands[0]
                 merges_axes = node.ndim < source.ndim
-                if merges_axes and (source.primitive is ir.result or source.primitive is ir.matmul):
+                if merges_axes and (source.primitive is ir.result or source.primitive in PRODUCTS):
                     self._propose(node, View.fresh(node.type))
 
-    def _need(self, node: Node) -> None:
+    def _need(self, node: Node, may_be_narrow: bool = False) -> None:
         while node.primitive in ir.VIEWS and (node.primitive is not ir.slice or self.uses[node.operands[0]] > 1):
             node = node.operands[0]
+        if may_be_narrow and node.primitive is ir.cast and node.operands[0].dtype in HALVES:
+            return self._need(node.operands[0])
         self.stored.add(node)
 
     def _propose(self, node: Node, home: View | None) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tabane.compiler.expressions import Expression, Form, load
-from tabane.compiler.kernels import Loop, Product, Store
+from tabane.compiler.kernels import Cut, Loop, Product, Store, Transposition
 from tabane.compiler.views import View, coalesced
-from tabane.ir import Reduction, replaced
+from tabane.ir import Reduction, reduce_sum, replaced
 from tabane.ir.lengths import is_fixed, typical
 from tabane.ir.types import Shape, Type
 
@@ -15,6 +15,9 @@ from tabane.ir.types import Shape, Type
 _LONGEST_ROW = 65_536
 _COLUMN_BLOCK = 16_384
 _ROW_PARTS = 64
+_PART_DEPTH = 1024
+_SUMMED_ELEMENTS = 1 << 17  # in all the parts of a product
+_WORTH_TRANSPOSING = 1024  # elements
 
 
 def reshaped(store: Store, shape: Shape) -> Store | None:
@@ -32,9 +35,7 @@ def _transposed(store: Store, axes: Sequence[int]) -> Store:
 
 def _simplified(store: Store, guide: View) -> Store:
     """Orders the axes as `guide` lies in memory, then merges them, leaving at least two."""
-    store = _transposed(
-        store, sorted(range(len(guide.shape)), key=lambda axis: -abs(guide.strides[axis]) or -(1 << 62))
-    )
+    store = _transposed(store, guide.order)
     shape = coalesced(store.view.shape, [view.strides for view in (store.view, *store.value.views())])
     merged = reshaped(store, (1,) * (2 - len(shape)) + shape)
     assert merged
@@ -87,11 +88,40 @@ def _row_parts(rows: int, columns: int, first: bool) -> int:
     return max(2, min(rows // 32, _ROW_PARTS), rows // 1024)
 
 
-def product_loop(destination: View, left: View, right: View) -> Loop:
+def transposition(destination: View, source: View) -> Transposition | None:
+    """The kernel for a copy that a loop would have to read or write one element at a time."""
+    if source.size < _WORTH_TRANSPOSING or source.footprint != source.size or source.dtype.itemsize < 4:
+        return None
+    to, value, _ = _simplified(Store(destination, load(source)), destination)
+    assert value.view
+    *outer, last = value.view.strides
+    if to.strides[-1] != 1 or last == 1 or 1 not in outer or max(to.shape[outer.index(1)], to.shape[-1]) < 8:
+        return None
+    axes = [*(axis for axis, stride in enumerate(outer) if axis != outer.index(1)), outer.index(1), len(outer)]
+    return Transposition(to.transposed(axes), value.view.transposed(axes))
+
+
+def plain_product(destination: View, product: Product) -> tuple[View, Product]:
+    """A product of two views, turned so that the tile's vectors run along the result's memory, with few leading axes."""
+    views = destination, product.left, product.right
     if destination.shape[-1] == 1 or (destination.strides[-2] == 1 and destination.strides[-1] != 1):
-        destination, left, right = destination.mT, right.mT, left.mT  # the tile's vectors run along the columns
-    views = destination, left, right
+        views = destination.mT, product.right.mT, product.left.mT
     lead = coalesced(destination.shape[:-2], [view.strides for view in views])
-    target, a, b = (view.reshaped(lead + view.shape[-2:]) for view in views)
-    assert target and a and b
-    return Loop(target.shape, [Store(target, Expression(Form.PRODUCT, target.dtype))], Product(a, b))
+    target, left, right = (view.reshaped(lead + view.shape[-2:]) for view in views)
+    assert target and left and right
+    return target, product._replace(left=left, right=right)
+
+
+def product_loops(destination: View, product: Product) -> Iterator[Loop]:
+    """A deep product with a small result is taken in parts, so that there are tasks to share."""
+    parts = min(
+        typical(product.right.shape[-2]) // _PART_DEPTH, _SUMMED_ELEMENTS // typical(destination.size), _ROW_PARTS
+    )
+    value = Expression(Form.PRODUCT, destination.dtype)
+    if parts < 2 or product.cut:
+        yield Loop(destination.shape, [Store(destination, value)], product)
+        return
+    partial = View.fresh(Type((parts := 1 << parts.bit_length() - 1, *destination.shape), destination.dtype))
+    left, right = (view.broadcast((parts, *view.shape)) for view in (product.left, product.right))
+    yield Loop(partial.shape, [Store(partial, value)], product._replace(left=left, right=right, cut=Cut.DEPTH))
+    yield from reduction_loops(reduce_sum, destination.broadcast(partial.shape), load(partial), False)

@@ -13,11 +13,11 @@ from tabane.ir.lengths import always_fits, padded, upper_bound
 from tabane.runtime.buffers import ALIGNMENT
 from tabane.runtime.device import Convention
 
-ARENA = -1
+ARENA, TABLE = -1, -2
 
 
 class Place(NamedTuple):
-    slot: int  # ARENA, or an index into the inputs followed by the fresh buffers
+    slot: int  # ARENA, TABLE, or an index into the inputs followed by the fresh buffers
     offset: int = 0
 
 
@@ -60,7 +60,7 @@ def _overwritable(loop: Loop, store: Store) -> Iterator[Storage]:
     if store.value.form is Form.COLUMN_TOTAL or loop.has_row_totals or not store.view.covers_storage:
         return
     gathered = {part.view.storage for part in loop.parts() if part.view and part.form is Form.GATHER}
-    gathered.update(view.storage for view in loop.product or ())
+    gathered.update(view.storage for view in (loop.product.views if loop.product else ()))
     for view in store.value.views():
         aligned = view[2:] == store.view[2:] and view.dtype.itemsize == store.view.dtype.itemsize
         candidate = aligned and view.covers_storage and view.storage not in gathered
@@ -71,6 +71,7 @@ def _overwritable(loop: Loop, store: Store) -> Iterator[Storage]:
 def plan_memory(lowered: Lowered, convention: Convention, may_stop: Callable[[Kernel], bool]) -> MemoryPlan:
     """`may_stop` tells the kernels after which a run can be abandoned. No input is overwritten before the last."""
     places: dict[Storage | None, Place] = {storage: Place(i) for i, storage in enumerate(lowered.inputs)}
+    places |= dict.fromkeys(lowered.tables, Place(TABLE))
     outputs = set(lowered.outputs)
     uses = [[view.storage for view in (*kernel.reads(), *kernel.writes())] for kernel in lowered.kernels]
     last_use = {storage: i for i, storages in enumerate(uses) for storage in storages if storage not in outputs}

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tabane.ir import inverse_permutation
 from tabane.ir.types import DType, Shape, Type, int64
 
 
@@ -62,6 +63,16 @@ class View(NamedTuple):
     def footprint(self) -> int:
         """How many distinct elements it reaches."""
         return math.prod(size for size, stride in zip(self.shape, self.strides) if stride)
+
+    @property
+    def order(self) -> list[int]:
+        """The axes as they lie in memory, slowest first. Those that it does not move along lead."""
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]) or -(1 << 62))
+
+    def fresh_alike(self, dtype: DType) -> View:
+        """New storage for the same shape, with the axes in the same order."""
+        stored = View.fresh(Type(self.transposed(self.order).shape, dtype))
+        return stored.transposed(inverse_permutation(self.order))
 
     def with_axes(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> View:
         strides = tuple([0 if size == 1 else stride for size, stride in zip(shape, strides)])

@@ -158,3 +158,27 @@ def fold_lanes(combine: str, x: Value) -> Value:
         x = compute(combine, x, x.shuffled([lane ^ distance for lane in range(x.lanes)]))
         distance //= 2
     return x
+
+
+def widen(x: Value, dtype: DType, precision: DType | None = None) -> Value:
+    """A vector as the `dtype` that is computed in, after rounding to `precision`."""
+    for each in (dtype,) if precision is None else (precision, dtype):
+        x = x if x.dtype == each else compute("cast", x, dtype=each)
+    return x
+
+
+def paired(x: Value, second: Value | None = None) -> Value:
+    """Two bfloat16 numbers in each lane of a float32 vector: neighbours in `x`, or one from each operand."""
+    if second is not None:
+        x = x.shuffled([lane + half for lane in range(x.lanes) for half in (0, x.lanes)], second)
+    source = str(x)
+    if x.dtype != bfloat16:
+        source = f"<{x.lanes} x bfloat> {emit(bfloat16, x.lanes, f'fptrunc {x} to <{x.lanes} x bfloat>').name}"
+    return emit(float32, x.lanes // 2, f"bitcast {source} to {type_name(float32, x.lanes // 2)}")
+
+
+def add_pair_products(a: Value, b: Value, total: Value) -> Value:
+    halves = f"<{2 * total.lanes} x bfloat>"
+    pairs = (f"{halves} {emit(bfloat16, 2 * x.lanes, f'bitcast {x} to {halves}').name}" for x in (a, b))
+    name = "llvm.x86.avx512bf16.dpbf16ps.512" if target().is_x86 else "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
+    return call(name, total, *pairs, returns=float32, lanes=total.lanes)

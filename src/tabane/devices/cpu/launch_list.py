@@ -6,22 +6,28 @@ import ctypes
 import operator
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from tabane import ir
-from tabane.compiler.kernels import Kernel, Loop, Whole
+from tabane.compiler import routines, winograd
+from tabane.compiler.kernels import Kernel, Loop, Transposition, Whole
 from tabane.compiler.lowering import lower
-from tabane.compiler.memory import ARENA, plan_memory
+from tabane.compiler.memory import ARENA, TABLE, plan_memory
 from tabane.compiler.views import Storage, View
 from tabane.devices.cpu.jit import Jit
-from tabane.devices.cpu.kernels.indexing import check_launch, scatter_launch
+from tabane.devices.cpu.kernels.attention import attention_launch
+from tabane.devices.cpu.kernels.channelwise import CHANNELWISE, channelwise_launch
+from tabane.devices.cpu.kernels.copy import transposition_launch
+from tabane.devices.cpu.kernels.indexing import check_launch, scatter_launch, sort_launch
 from tabane.devices.cpu.kernels.loop import loop_launch
 from tabane.devices.cpu.kernels.product import product_launch
 from tabane.devices.cpu.kernels.scan import ScanBody, scan_launch
 from tabane.devices.cpu.kernels.selection import selection_launch
+from tabane.devices.cpu.kernels.state_space import selective_scan_launch
+from tabane.devices.cpu.kernels.winograd import winograd_launch
 from tabane.devices.cpu.launches import SCRATCH_HEADER, Code, Launch, Word
 from tabane.devices.cpu.pool import Pool
 from tabane.devices.cpu.runner import (
@@ -49,6 +55,14 @@ from tabane.transforms.scan import over_rows, scan
 _APART = 128  # bytes between what different threads write
 _SCRATCH = Storage(0)
 WORK_BETWEEN_PAUSES = 300_000_000  # cycles of each thread: about 100 ms
+_LAUNCHES: dict[ir.Primitive | None, Callable[[Whole], Launch]] = {
+    ir.check_index: check_launch,
+    ir.largest: selection_launch,
+    routines.sort_choices: sort_launch,
+    **dict.fromkeys((ir.attention, ir.attention_gradient), attention_launch),
+    **dict.fromkeys((ir.selective_scan, ir.selective_scan_gradient), selective_scan_launch),
+    **dict.fromkeys(CHANNELWISE, channelwise_launch),
+}
 
 
 @dataclass(eq=False)
@@ -78,14 +92,16 @@ def _launch_of(kernel: Kernel, machine: Machine) -> Launch | None:
     """None for a primitive that NumPy runs."""
     if isinstance(kernel, Loop):
         return product_launch(kernel, machine.target, machine.pool.threads) if kernel.product else loop_launch(kernel)
+    if isinstance(kernel, Transposition):
+        return transposition_launch(kernel)
     node = kernel.node
-    if node.primitive is ir.largest:
-        return selection_launch(kernel)
+    if node.primitive in (winograd.convolution, winograd.weights):
+        return winograd_launch(kernel, machine.pool.threads)
     if node.primitive is ir.scatter:
         return scatter_launch(kernel, machine.pool.threads)
     if node.primitive is scan and (body := _scan_body(node, machine).as_scan_body(node.operands[1].shape[0])):
         return scan_launch(kernel.operands, kernel.results, node.params, body)
-    return check_launch(kernel) if node.primitive is ir.check_index else None
+    return _LAUNCHES[node.primitive](kernel) if node.primitive in _LAUNCHES else None
 
 
 class LaunchList:
@@ -119,11 +135,16 @@ class LaunchList:
         self.symbols = 1 + max((x.number for size in sizes for key in terms_of(size) for x in key), default=-1)
         self.products: list[tuple[int, ...]] = []
 
+        self._tables: dict[Storage | None, Array] = {
+            storage: np.frombuffer(bits, uint8) for storage, bits in lowered.tables.items()
+        }
         # Each Storage as (table entry, bytes past the address there). Numbers lie in the table itself.
         self._places: dict[Storage | None, tuple[int, int]] = {}
         for storage, (slot, offset) in plan.places.items():
             if slot == ARENA:
                 self._places[storage] = ARENA_ADDRESS, offset
+            elif slot == TABLE:
+                self._places[storage] = ONE, self._tables[storage].ctypes.data - 1
             elif buffers <= slot < len(program.inputs):
                 self._places[storage] = OWN_ADDRESS, 8 * (first_number + slot - buffers)
             else:

@@ -48,6 +48,11 @@ class Target(NamedTuple):
             return "NEON"
         return "AVX-512" if self.has("avx512f") else "AVX2" if self.has("avx2") else "SSE"
 
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether one instruction adds the products of two pairs of bfloat16 numbers to each float32 lane."""
+        return self.has("avx512bf16" if self.is_x86 else "bf16")
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 

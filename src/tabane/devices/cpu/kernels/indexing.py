@@ -1,4 +1,4 @@
-"""Checking indices, and scattering rows."""
+"""Checking indices, scattering rows, and sorting rows by the group that they chose."""
 
 from __future__ import annotations
 
@@ -93,3 +93,35 @@ def scatter_launch(kernel: Whole, threads: int) -> Launch:
     return Launch(
         f"scatter_{mode} {updates.shape}", code, list(words), Tasks(tasks), 4 * length * vector_count(width, 16)
     )
+
+
+class _Sort(NamedTuple):
+    choices: Any
+    order: Any
+    ranks: Any
+    starts: Any
+    rows: Any
+    groups: Any
+
+
+def generate_sort() -> None:
+    @function
+    def sort(words: Pointer, first: Value, last: Value, scratch: Pointer) -> None:
+        given, _ = read(_Sort, words)
+        choices, order, ranks, starts = (Pointer.at(address, int64) for address in given[:4])
+        for group in loop(0, given.groups + 1):
+            starts[group] = 0
+        for row in loop(0, given.rows):
+            ranks[row] = starts[choices[row] + 1]
+            starts[choices[row] + 1] += 1
+        for group in loop(0, given.groups):
+            starts[group + 1] += starts[group]
+        for row in loop(0, given.rows):
+            ranks[row] += starts[choices[row]]
+            order[ranks[row]] = row
+
+
+def sort_launch(kernel: Whole) -> Launch:
+    (choices,), groups = kernel.operands, kernel.node.params["groups"]
+    words = _Sort(choices, *kernel.results, choices.size, groups)
+    return Launch(f"sort_choices {choices.shape}", Code("sort", generate_sort), list(words), Tasks(1), 0)

@@ -6,15 +6,31 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from tabane.compiler.kernels import Loop
+from tabane.compiler.kernels import Cut, Loop, Product
+from tabane.compiler.views import View
 from tabane.devices.cpu.kernels.body import body_of
-from tabane.devices.cpu.kernels.tile import copy_code, multiply_code, panel_vectors
-from tabane.devices.cpu.language import Pointer, Value, blocks, function, loop, run, smaller, target, when, where
+from tabane.devices.cpu.kernels.copy import copy_code
+from tabane.devices.cpu.kernels.matrices import Matrix, Workspace
+from tabane.devices.cpu.kernels.patches import patch_words, patches_code
+from tabane.devices.cpu.kernels.tile import dots_code, multiply_code, panel_vectors
+from tabane.devices.cpu.language import (
+    Pointer,
+    Value,
+    Variable,
+    blocks,
+    function,
+    larger,
+    loop,
+    run,
+    smaller,
+    target,
+    when,
+    where,
+)
 from tabane.devices.cpu.launches import (
     Code,
     Launch,
     Tasks,
-    Word,
     ceil_divide,
     leading_axes,
     leading_offsets,
@@ -22,11 +38,10 @@ from tabane.devices.cpu.launches import (
     round_up,
     vector_count,
     view_words,
-    working_space,
 )
 from tabane.devices.cpu.target import Target
 from tabane.ir.lengths import is_fixed, typical
-from tabane.ir.types import DType
+from tabane.ir.types import DType, int64
 
 _PACKED_BYTES = 256 << 10  # stays in a core's second-level cache beside the left operand
 _DEEPEST = 1024
@@ -34,13 +49,31 @@ _ALIASING_BYTES = 4096  # lines this far apart compete for few cache sets, so fe
 _STRIP = 12  # rows that go from the tile to the body at a time
 _TASK_ROWS = 24
 _FEW_ROWS = 64  # too few to repay packing
+_FEWEST_ROWS = 8  # too few to repay it even for an operand that the tile cannot read as it lies
+_SLACK = 32  # elements past each staged row: writes may spill there, and rows then start in different cache sets
+
+
+class _Form(NamedTuple):
+    """What the driver's code depends on."""
+
+    dtype: DType
+    left: DType
+    right: DType
+    paired: bool
+    gathers: bool  # each strip of the left operand is made of patches
+    converts: bool  # each strip is copied to another format
+    by_columns: bool  # those strips are laid out with their rows, not their depth, contiguous
+    cut: Cut | None
 
 
 class _Plan(NamedTuple):
     multiply: Any
     copy: Any
+    convert: Any
+    gather: Any
     body: Any
     body_words: Any  # where they start, among the words after these
+    patch_words: Any
     left: Any
     left_row_stride: Any
     left_depth_stride: Any
@@ -50,46 +83,85 @@ class _Plan(NamedTuple):
     rows: Any
     columns: Any
     depth: Any
+    parts: Any
+    starts: Any
+    strip: Any
     row_block: Any
     column_block: Any
     depth_block: Any
-    packs: Any  # otherwise the right operand is used where it lies
+    packs: Any
+    stride_in_place: Any  # for `multiply`, if the right operand is not packed
 
 
-def generate_product(dtype: DType) -> None:
-    panel = panel_vectors(target()) * target().lanes(dtype)
+def _part(plan: _Plan, part: Value) -> tuple[Value, Value]:
+    start, stop = Variable(plan.depth * part // plan.parts), Variable(plan.depth * (part + 1) // plan.parts)
+    with when(plan.starts.differs(0)):
+        start.value, stop.value = (Pointer.at(plan.starts, int64)[part + i] for i in (0, 1))
+    return start.value, stop.value
+
+
+class _Left:
+    """Gives the tile strips of the left operand: where they lie, or staged in scratch memory."""
+
+    def __init__(self, form: _Form, plan: _Plan, rest: Pointer, space: Workspace) -> None:
+        self._form, self._plan, self._patch_words = form, plan, rest + plan.patch_words
+        lines, length = (plan.depth_block, plan.strip)[:: 1 if form.by_columns else -1]
+        self._stages = [space.matrix(lines, length + _SLACK // 2) for _ in range(form.gathers + form.converts)]
+
+    def strip(self, offset: Value, row: Value, height: Value, k: Value, depth: Value) -> Matrix:
+        form, plan, order = self._form, self._plan, -1 if self._form.by_columns else 1
+        if form.gathers:
+            found, (lines, elements) = self._stages[0], ((row, height), (k, depth))[::order]
+            run(plan.gather, *found[:2], self._patch_words, offset, *lines, *elements)
+        else:
+            whole = Matrix(Pointer.at(plan.left, form.left) + offset, plan.left_row_stride, plan.left_depth_stride)
+            found = Matrix(whole.place(row, k), *whole[1:][::order])
+        if form.converts:
+            run(plan.convert, *self._stages[-1][:2], *found, *(height, depth)[::order], 1)
+            found = self._stages[-1]
+        return found.T if form.by_columns else found
+
+
+def generate_product(form: _Form) -> None:
+    panel = panel_vectors(target()) * target().lanes(form.dtype)
 
     @function
     def product(words: Pointer, first: Value, last: Value, scratch: Pointer) -> None:
-        plan, rest = read(_Plan, words)
+        (plan, rest), space = read(_Plan, words), Workspace(scratch, form.dtype)
         down, across = ceil_divide(plan.rows, plan.row_block), ceil_divide(plan.columns, plan.column_block)
-        packed, sums_stride = working_space(scratch, dtype), round_up(plan.column_block, panel)
-        sums = packed + plan.depth_block * sums_stride
-        in_stages, packs = plan.depth > plan.depth_block, plan.packs.differs(0)
-        left_strides = plan.left_row_stride, plan.left_depth_stride
-        right_strides = plan.right_depth_stride, plan.right_column_stride
+        width = round_up(plan.column_block, panel)
+        packed, sums = space.matrix(plan.depth_block, width).start, space.matrix(plan.row_block, width)
+        left, packs = _Left(form, plan, rest, space), plan.packs.differs(0)
         for task in loop(first, last):
             block, top = task // down, task % down * plan.row_block
             matrix, start = block // across, block % across * plan.column_block
-            rows, columns = smaller(plan.rows - top, plan.row_block), smaller(plan.columns - start, plan.column_block)
-            left_offset, right_offset = leading_offsets(rest, matrix, 2)
-            for k, depth in blocks(0, plan.depth, plan.depth_block):
-                left = Pointer.at(plan.left, dtype) + left_offset + top * left_strides[0] + k * left_strides[1]
-                right = Pointer.at(plan.right, dtype) + right_offset + k * right_strides[0] + start * right_strides[1]
+            left_offset, right_offset, part = leading_offsets(rest, matrix, 3)
+            first_row, last_row = _part(plan, part) if form.cut is Cut.ROWS else (0, plan.rows)
+            first_k, last_k = _part(plan, part) if form.cut is Cut.DEPTH else (0, plan.depth)
+            top += first_row
+            rows, columns = smaller(last_row - top, plan.row_block), smaller(plan.columns - start, plan.column_block)
+            in_stages = last_k - first_k > plan.depth_block
+            right = Matrix(
+                Pointer.at(plan.right, form.right) + right_offset, plan.right_depth_stride, plan.right_column_stride
+            )
+            # A part with no depth still has zeros to store.
+            for k in loop(first_k, where(rows > 0, larger(last_k, first_k + 1), first_k), plan.depth_block):
+                depth = smaller(last_k - k, plan.depth_block)
+                steps = ceil_divide(depth, 2) if form.paired else depth
                 with when(packs & (in_stages | scratch[0].differs(block))):
                     scratch[0] = block
-                    for column, width in blocks(0, columns, panel):
-                        source = right + column * right_strides[1]
-                        run(plan.copy, packed + column * depth, panel, source, *right_strides, depth, width, 1)
-                for row, height in blocks(0, rows, _STRIP):
-                    strip, a = sums + where(in_stages, row * sums_stride, 0), left + row * left_strides[0]
-                    for column, width in blocks(0, columns, panel):
-                        b = Pointer.either(packs, packed + column * depth, right + column)
-                        operands = a, *left_strides, b, where(packs, panel, right_strides[0])
-                        run(plan.multiply, strip + column, sums_stride, *operands, height, width, depth, k)
-                    with when((k + depth).equals(plan.depth)):
+                    for column, count in blocks(0, columns, panel):
+                        source = right.place(k, start + column)
+                        run(plan.copy, packed + column * steps, panel, source, *right[1:], depth, count, 1)
+                for row, height in blocks(0, rows, plan.strip):
+                    strip, a = sums.at(where(in_stages, row, 0)), left.strip(left_offset, top + row, height, k, depth)
+                    for column, count in blocks(0, columns, panel):
+                        b = Pointer.either(packs, packed + column * steps, right.place(k, start + column))
+                        operands = *a, b, where(packs, panel, plan.stride_in_place)
+                        run(plan.multiply, strip.start + column, width, *operands, height, count, steps, k - first_k)
+                    with when((k + depth).equals(last_k)):
                         bounds = top + row, top + row + height, start, start + columns
-                        run(plan.body, rest + plan.body_words, matrix, *bounds, 0, 0, strip, sums_stride)
+                        run(plan.body, rest + plan.body_words, matrix, *bounds, 0, 0, strip.start, width)
 
 
 def _evenly(size: int, limit: int, multiple: int) -> int:
@@ -97,43 +169,84 @@ def _evenly(size: int, limit: int, multiple: int) -> int:
     return round_up(ceil_divide(size, ceil_divide(size, max(limit, multiple))), multiple)
 
 
-def product_launch(kernel: Loop, target: Target, threads: int) -> Launch:
-    assert kernel.product
-    (left, right), body = kernel.product, body_of(kernel)
-    dtype, (rows, columns), depth = left.dtype, kernel.shape[-2:], left.shape[-1]
-    lanes, matrices = target.lanes(dtype), math.prod(kernel.shape[:-2])
-    panel = panel_vectors(target) * lanes
-    deepest = _DEEPEST if is_fixed(depth) else _DEEPEST // 2
-    if is_fixed(stride := left.strides[-1]) and stride * dtype.itemsize % _ALIASING_BYTES == 0:
-        deepest = _DEEPEST // 4
-    depth_block = _evenly(depth, deepest, 16) if is_fixed(depth) else deepest
-    widest = _PACKED_BYTES // (depth_block * dtype.itemsize) // panel * panel
+class _Blocks(NamedTuple):
+    strip: int
+    rows: int
+    columns: int
+    depth: int
+
+
+def _blocks(kernel: Loop, product: Product, form: _Form, panel: int, threads: int) -> _Blocks:
+    (rows, columns), matrices = kernel.shape[-2:], typical(math.prod(product.right.shape[:-2]))
+    depth, is_known = product.right.shape[-2], is_fixed(product.right.shape[-2]) and form.cut is not Cut.DEPTH
+    is_staged, bytes_each = form.gathers or form.converts, form.dtype.itemsize >> form.paired
+    strip = 4 * _STRIP if is_staged and form.by_columns else 2 * _STRIP if columns < panel else _STRIP
+    deepest = _DEEPEST if is_known else _DEEPEST // 2
+    stride = product.left.strides[-1]
+    if form.by_columns if is_staged else is_fixed(stride) and stride * form.left.itemsize % _ALIASING_BYTES == 0:
+        deepest = _DEEPEST // 4 << form.paired
+    depth_block = _evenly(depth, deepest, 16) if is_known else deepest
+    widest = _PACKED_BYTES // (depth_block * bytes_each) // panel * panel
     column_block = _evenly(typical(columns), widest, panel)
     # Threads that divide the rows each pack all the columns, which takes enough rows to repay.
-    sharers, is_plain = ceil_divide(threads, typical(matrices)), right.strides[-1] == 1
-    if sharers > 1 and rows < sharers * (48 if is_plain and column_block >= columns else 128):
+    sharers, is_plain = ceil_divide(threads, matrices), product.right.strides[-1] == 1
+    if form.cut is Cut.ROWS or (sharers > 1 and rows < sharers * (48 if is_plain and column_block >= columns else 128)):
         column_block = min(column_block, _evenly(typical(columns), ceil_divide(typical(columns), 4 * sharers), panel))
-    row_block = _TASK_ROWS if is_fixed(depth) and depth <= depth_block else 16 * _TASK_ROWS
+    is_one_stage = is_known and depth <= depth_block and form.cut is None
+    row_block = max(_TASK_ROWS, strip) if is_one_stage else 16 * _TASK_ROWS
     if is_fixed(rows):
-        down, across = ceil_divide(rows, row_block), typical(matrices) * ceil_divide(typical(columns), column_block)
-        down = round_up(down, threads // math.gcd(threads, across)) if row_block > _TASK_ROWS else down
-        row_block = round_up(ceil_divide(rows, down), _STRIP)
-    lead = leading_axes(kernel.shape, kernel.product)
-    words: list[Word] = [
-        multiply_code(dtype),
-        copy_code(dtype),
+        down, across = ceil_divide(rows, row_block), matrices * ceil_divide(typical(columns), column_block)
+        down = down if is_one_stage or form.cut is Cut.ROWS else round_up(down, threads // math.gcd(threads, across))
+        row_block = round_up(ceil_divide(rows, down), strip)
+    return _Blocks(strip, row_block, column_block, depth_block)
+
+
+def product_launch(kernel: Loop, target: Target, threads: int) -> Launch:
+    assert kernel.product
+    product, body, (rows, columns) = kernel.product, body_of(kernel), kernel.shape[-2:]
+    left, right, dtype, precision = product.left, product.right, product.dtype, product.precision
+    depth, lanes, matrices = right.shape[-2], target.lanes(dtype), math.prod(right.shape[:-2])
+    is_plain, gathers = right.strides[-1] == 1, product.windows is not None
+    by_columns = product.sums_pixels if gathers else left.strides[-2] == 1 and left.strides[-1] != 1
+    few = is_fixed(rows) and rows <= _FEWEST_ROWS * (matrices if product.cut is Cut.ROWS else 1) // 2
+    uses_dots = (
+        few and right.strides[-2] == 1 and depth >= lanes and not by_columns and (gathers or left.strides[-1] == 1)
+    )
+    paired, converts = precision is not None and target.multiplies_pairs and not uses_dots, left.dtype != dtype
+    form = _Form(
+        dtype, left.dtype, right.dtype, paired, gathers, converts or precision is not None, by_columns, product.cut
+    )
+    form = form._replace(by_columns=by_columns and (gathers or form.converts))
+    size = _blocks(kernel, product, form, panel := panel_vectors(target) * lanes, threads)
+    is_ready = is_plain and right.dtype == dtype and precision is None and columns % lanes == 0 and rows <= _FEW_ROWS
+    packs = not (uses_dots or is_ready)
+
+    part_numbers = View(None, int64, right.shape, (int(product.cut is not None), *(0,) * len(right.shape)))
+    lead = leading_axes(right.shape, [left, right, part_numbers])
+    patches = patch_words(left, product.windows) if product.windows else []
+    plan = _Plan(
+        dots_code(dtype, right.dtype, precision) if uses_dots else multiply_code(dtype, paired),
+        copy_code(dtype, right.dtype, precision, 0 if paired else None) if packs else 0,
+        copy_code(dtype, left.dtype, precision, int(not by_columns) if paired else None) if form.converts else 0,
+        patches_code(dtype, len(product.windows)) if product.windows else 0,
         body.code,
+        len(lead) + len(patches),
         len(lead),
         *view_words(left),
         *view_words(right),
-    ]
-    words += [rows, columns, depth, row_block, column_block, depth_block]
-    words.append(int(not is_plain or columns % lanes != 0 or rows > _FEW_ROWS))
+        *(rows, columns, depth, right.shape[0], product.starts or 0),
+        *size,
+        int(packs),
+        right.strides[-1 if uses_dots else -2],
+    )
+    staged = (form.gathers + form.converts) * (size.strip + _SLACK) * (size.depth + _SLACK)
+    repeats = 1 if product.cut is Cut.ROWS else matrices
+    terms = vector_count(depth, 2) * (matrices // right.shape[0] if product.cut else matrices)
     return Launch(
-        f"matmul {left.shape} @ {right.shape} {body.name}",
-        Code("product", generate_product, (dtype,)),
-        [*_Plan(*words), *lead, *body.words],
-        Tasks(matrices, rows, row_block, columns, column_block),
-        matrices * vector_count(columns, lanes) * (rows + 4) * (vector_count(depth, 2) + body.cost),
-        (depth_block + row_block) * round_up(column_block, panel) * dtype.itemsize,
+        f"{'convolution' if gathers else 'matmul'} {left.shape} @ {right.shape} {body.name}",
+        Code("product", generate_product, (form,)),
+        [*plan, *lead, *patches, *body.words],
+        Tasks(matrices, rows, size.rows, columns, size.columns),
+        vector_count(columns, lanes) * (rows + 4) * (terms + repeats * body.cost),
+        ((size.depth + size.rows) * round_up(size.columns, panel) + staged) * dtype.itemsize,
     )

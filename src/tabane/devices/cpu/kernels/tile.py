@@ -1,27 +1,28 @@
-"""The register tile that every product is made of, and the copy that lays its right operand out."""
+"""The register tile that every product is made of, and its counterpart for a few rows against unpacked weights."""
 
 from __future__ import annotations
 
+from tabane.devices.cpu.instructions import add_pair_products, fold_lanes, widen
 from tabane.devices.cpu.language import (
     Pointer,
     Value,
     Variable,
     blocks,
     constant,
-    first_lanes,
     function,
-    lane_numbers,
-    leave,
     loop,
     multiply_add,
     repeat,
+    smaller,
     spans,
     target,
     when,
 )
 from tabane.devices.cpu.launches import Code
 from tabane.devices.cpu.target import Target
-from tabane.ir.types import DType, int64
+from tabane.ir.types import DType
+
+_DOT_COLUMNS = 4
 
 
 def panel_vectors(target: Target) -> int:
@@ -29,27 +30,14 @@ def panel_vectors(target: Target) -> int:
     return target.registers // 8
 
 
-def multiply_code(dtype: DType) -> Code:
-    return Code("multiply", generate_tile, (dtype,))
+def multiply_code(dtype: DType, paired: bool = False) -> Code:
+    """If `paired`, each element of the operands holds two bfloat16 numbers that are neighbours in depth."""
+    return Code("multiply", generate_tile, (dtype, paired))
 
 
-def copy_code(dtype: DType) -> Code:
-    return Code("copy", generate_tile, (dtype,))
-
-
-def _transposed(rows: list[Value]) -> list[Value]:
-    """A square of spans, by exchanging ever smaller blocks across the diagonal."""
-    count, half = len(rows), len(rows) // 2
-    while half:
-        low = [lane + (count - half if lane & half else 0) for lane in range(count)]
-        high = [lane + (count if lane & half else half) for lane in range(count)]
-        rows = [rows[i & ~half].shuffled(high if i & half else low, rows[i | half]) for i in range(count)]
-        half //= 2
-    return rows
-
-
-def generate_tile(dtype: DType) -> None:
+def generate_tile(dtype: DType, paired: bool) -> None:
     lanes, widest = target().lanes(dtype), panel_vectors(target())
+    accumulated = add_pair_products if paired else multiply_add
 
     @function
     def multiply(
@@ -77,7 +65,7 @@ def generate_tile(dtype: DType) -> None:
                 for start, line in zip(starts, corners):
                     factor = start[k * depth_stride].spread(lanes)
                     for corner, vector in zip(line, across):
-                        sums[corner].value = multiply_add(factor, vector, sums[corner].value)
+                        sums[corner].value = accumulated(factor, vector, sums[corner].value)
             with when(accumulate.differs(0)):  # last, so that a deep product is a sum of short sums
                 for corner, total in sums.items():
                     total.value += corner.load(lanes)
@@ -93,47 +81,54 @@ def generate_tile(dtype: DType) -> None:
                             tile(row.value, column, height, width)
                             row.value += height
 
+
+def dots_code(dtype: DType, stored: DType, precision: DType | None) -> Code:
+    return Code("dots", generate_dots, (dtype, stored, precision))
+
+
+def generate_dots(dtype: DType, stored: DType, precision: DType | None) -> None:
+    lanes = target().lanes(dtype)
+
     @function
-    def copy(
+    def dots(
         out: Pointer,
         out_stride: Value,
-        source: Pointer,
+        left: Pointer,
         row_stride: Value,
+        depth_stride: Value,
+        right: Pointer,
         column_stride: Value,
         rows: Value,
         columns: Value,
-        pad: Value,
+        depth: Value,
+        accumulate: Value,
     ) -> None:
-        """Copies a strided matrix to contiguous rows. With `pad`, zeros fill each row's last vector."""
-        out, source = out.to(dtype), source.to(dtype)
+        """As `multiply`, for operands that are both contiguous in depth. `right` is `stored` in its own dtype."""
+        out, left, right = out.to(dtype), left.to(dtype), right.to(stored)
 
-        def write(row: Value, column: Value, vector: Value, mask: Value | None) -> None:
-            (out + row * out_stride + column).store(vector, None if mask is None else mask | pad.differs(0))
+        def tile(row: Value, column: Value, height: int) -> None:
+            lines = [right + smaller(column + c, columns - 1) * column_stride for c in range(_DOT_COLUMNS)]
+            sums = [[Variable(constant(0, dtype, lanes)) for _ in lines] for _ in range(height)]
+            for k, _, mask in spans(0, depth, lanes):
+                weights = [widen((line + k).load(lanes, mask), dtype, precision) for line in lines]
+                for line in lines if mask is None else ():
+                    (line + k + 2 * _DOT_COLUMNS * column_stride).prefetch()
+                for r, totals in enumerate(sums):
+                    factor = (left + (row + r) * row_stride + k).load(lanes, mask)
+                    for total, weight in zip(totals, weights):
+                        total.value = multiply_add(factor, weight, total.value)
+            for r, totals in enumerate(sums):
+                corner = out + (row + r) * out_stride + column
+                found = Variable(constant(0, dtype, _DOT_COLUMNS))
+                for c, total in enumerate(totals):
+                    found.value = found.value.with_lane(c, fold_lanes("add", total.value).lane(0))
+                with when(accumulate.differs(0)):
+                    found.value += corner.load(_DOT_COLUMNS)
+                corner.store(found.value)
 
-        with when(column_stride.equals(1) | columns.equals(1)):
-            for row in loop(0, rows):
-                for column, _, mask in spans(0, columns, lanes):
-                    write(row, column, (source + row * row_stride + column).load(lanes, mask), mask)
-            leave()
-        with when(row_stride.equals(1)):
-            for column, _, mask in spans(0, columns, lanes):
-                for row, count in blocks(0, rows, lanes):
-                    corner = source + column * column_stride + row
-                    with when(count.equals(lanes) & (mask is None)):
-                        square = [(corner + i * column_stride).load(lanes) for i in range(lanes)]
-                        for i, vector in enumerate(_transposed(square) if mask is None else []):
-                            write(row + i, column, vector, None)
-                    with when(count.differs(lanes) | (mask is not None)):
-                        inside = first_lanes(count, lanes)
-                        square = [
-                            (corner + i * column_stride).load(lanes, inside & (column + i < columns))
-                            for i in range(lanes)
-                        ]
-                        for i, vector in enumerate(_transposed(square)):
-                            with when(count > i):
-                                write(row + i, column, vector, mask)
-            leave()
-        for row in loop(0, rows):
-            for column, _, mask in spans(0, columns, lanes):
-                offsets = (lane_numbers(lanes, int64) + column) * column_stride
-                write(row, column, (source + row * row_stride).gather(offsets, mask), mask)
+        for column in loop(0, columns, _DOT_COLUMNS):
+            row = Variable(0)
+            for height in (target().registers // 8, 1):
+                with repeat(lambda: row.value + height <= rows):  # noqa: B023
+                    tile(row.value, column, height)
+                    row.value += height

@@ -1,0 +1,164 @@
+"""Choosing a convolution's algorithm, from its shapes alone, and writing it in terms of what has kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tabane import ir
+from tabane.compiler import fourier, routines, winograd
+from tabane.ir import Node
+from tabane.ir.lengths import is_fixed, typical
+from tabane.ir.types import DType
+from tabane.ir.windows import Window, Windows, steps_of, taps_of
+
+_LANES = 16
+_NARROW_GROUP = 16  # inputs times outputs, up to which groups are better spread over the lanes
+_MANY_GROUPS = 4
+
+
+def _vectors(count: int) -> int:
+    return -(-count // _LANES)
+
+
+def _is_channelwise(groups: int, inputs: int, outputs: int) -> bool:
+    return groups >= _MANY_GROUPS and inputs * outputs <= _NARROW_GROUP
+
+
+def costs(
+    groups: int, examples: int, inputs: int, outputs: int, windows: Windows, precision: DType | None = None
+) -> dict[str, float]:
+    """For each algorithm that applies, roughly its time in multiply-adds of vectors."""
+    taps, pixels, weights = (
+        math.prod(taps_of(windows)),
+        examples * math.prod(steps_of(windows)),
+        inputs * outputs / _LANES,
+    )
+    products, moves = inputs * _vectors(outputs), _vectors(inputs) + _vectors(outputs)
+    if _is_channelwise(groups, inputs, outputs):
+        found = {"direct": pixels * (3 * taps + 10) * weights}
+    else:
+        found = {
+            "direct": pixels * taps * (products * (1 if precision is None else 0.55) + inputs / 3) + 12 * taps * weights
+        }
+    if ir.suits_winograd(windows):
+        points = winograd.POINTS ** len(windows)
+        found["winograd"] = points * (examples * winograd.tiles_of(windows) * (products + 6 * moves) + 40 * weights)
+    tilings = list(map(fourier.Tiling.of, windows))
+    rows, length = examples * math.prod(each.tiles for each in tilings), math.prod(each.length for each in tilings)
+    transform = sum(2 * radix + 30 for each in tilings for radix in each.radices) + 60
+    mixing = 2 * rows * products + 200 + 20 * weights if inputs > 1 else 0
+    found["fft"] = length * (transform * (rows * (inputs + outputs) / _LANES + weights) + mixing) + 100_000 / groups
+    return found
+
+
+def _chosen(x: Node, outputs: int, windows: Windows, algorithm: str, precision: DType | None = None) -> str:
+    *lead, examples = x.shape[: -len(windows) - 1]
+    if not is_fixed(math.prod(lead)):
+        return "direct"
+    estimates = costs(math.prod(lead), typical(examples), x.shape[-1], outputs, windows, precision)
+    return algorithm if algorithm in estimates else min(estimates, key=estimates.__getitem__)
+
+
+def _as_channels(x: Node, rank: int, shape: tuple[int, int], own: tuple[int, int]) -> Node:
+    """From (*groups, *rank axes, ...) to (*rank axes, groups * inputs * outputs), repeating what `x` lacks."""
+    lead = x.ndim - rank - (2 if own is shape else 1)
+    axes = x.shape[lead : lead + rank]
+    x = ir.moveaxis(x.reshape(math.prod(x.shape[:lead]), *axes, *own), 0, rank)
+    return ir.broadcast(x, shape=(*x.shape[:-2], *shape)).reshape(*axes, x.shape[rank] * math.prod(shape))
+
+
+def _depthwise(x: Node, w: Node, windows: Windows) -> Node:
+    rank, pair = len(windows), (w.shape[-2], w.shape[-1])
+    lead = x.shape[: -rank - 2]
+    y = routines.depthwise(
+        _as_channels(x, rank + 1, pair, (pair[0], 1)), _as_channels(w, rank, pair, pair), windows=windows
+    )
+    axes = y.shape[:-1]
+    y = ir.reduce_sum(y.reshape(*axes, math.prod(lead), *pair), axes=(rank + 2,) if pair[0] > 1 else ())
+    return ir.moveaxis(y, rank + 1, 0).reshape(*lead, *axes, pair[1])
+
+
+def _depthwise_weights(x: Node, y: Node, windows: Windows) -> Node:
+    rank, pair = len(windows), (x.shape[-1], y.shape[-1])
+    lead, taps = x.shape[: -rank - 2], taps_of(windows)
+    x, y = _as_channels(x, rank + 1, pair, (pair[0], 1)), _as_channels(y, rank + 1, pair, (1, pair[1]))
+    parts = routines.depthwise_weights(x, y, windows=windows, parts=min(typical(math.prod(y.shape[:-2])), 32))
+    total = ir.reduce_sum(parts, axes=(0,)).reshape(*taps, math.prod(lead), *pair)
+    return ir.moveaxis(total, rank, 0).reshape(*lead, *taps, *pair)
+
+
+def _pointwise_rows(x: Node, windows: Windows) -> Node | None:
+    """For windows of one tap with no padding, the pixels that they read, as a matrix."""
+    if any(window.taps > 1 or window.before or window.stride > 1 or window.steps != window.size for window in windows):
+        return None
+    return _rows(x, len(windows))
+
+
+def _rows(x: Node, rank: int) -> Node:
+    return x.reshape(*x.shape[: -rank - 2], math.prod(x.shape[-rank - 2 : -1]), x.shape[-1])
+
+
+def _with_algorithm(
+    primitive: ir.Primitive, a: Node, b: Node, windows: Windows, algorithm: str, **precision: Any
+) -> Node:
+    is_forward, lead = primitive is ir.convolution, a.shape[: -len(windows) - 2]
+    special: dict[str, tuple[Callable[[Node, Node, Windows], Node], ...]] = {
+        "winograd": (winograd.to_weights, winograd.forward),
+        "fft": (fourier.to_weights, fourier.forward),
+    }
+    if _is_channelwise(typical(math.prod(lead)), a.shape[-1], b.shape[-1]):
+        special["direct"] = _depthwise_weights, _depthwise
+    if rules := special.get(_chosen(a, b.shape[-1], windows, algorithm, **precision)):
+        return rules[is_forward](a, b, windows)
+    direct = primitive(a, b, windows=windows, algorithm="direct", **precision)
+    if (rows := _pointwise_rows(a, windows)) is None:
+        return direct
+    operands = (rows, b.reshape(*lead, *b.shape[-2:])) if is_forward else (rows.mT, _rows(b, len(windows)))
+    return ir.matmul(*operands, **precision).reshape(*direct.shape)
+
+
+def forward(x: Node, w: Node, **params: Any) -> Node:
+    return _with_algorithm(ir.convolution, x, w, **params)
+
+
+def to_weights(x: Node, y: Node, **params: Any) -> Node:
+    return _with_algorithm(ir.convolution_weights, x, y, **params)
+
+
+def _phases(window: Window) -> list[tuple[range, Window | None]]:
+    """The inputs at each place modulo the stride are reached by some of the taps, as a convolution of stride 1."""
+    count, found = -(-window.size // window.stride), []
+    period = window.stride // math.gcd(window.stride, window.dilation)
+    for phase in range(min(window.stride, window.size)):
+        reaching = [t for t in range(window.taps) if (phase + window.before - t * window.dilation) % window.stride == 0]
+        taps = range(reaching[-1], reaching[0] - 1, -period) if reaching else range(0)
+        before = (taps.start * window.dilation - phase - window.before) // window.stride
+        dilation = period * window.dilation // window.stride if len(taps) > 1 else 1
+        found.append((taps, Window(window.steps, len(taps), count, 1, dilation, before) if taps else None))
+    return found
+
+
+def to_input(y: Node, w: Node, windows: Windows, **params: Any) -> Node:
+    """One convolution for each phase of the strides, so that no zeros are multiplied, and their results interleaved."""
+    lead = y.ndim - len(windows) - 2
+
+    def from_axis(w: Node, chosen: tuple[Window | None, ...]) -> Node:
+        if len(chosen) == len(windows):
+            if None not in chosen:
+                return forward(y, w.mT, windows=chosen, **params)
+            counts = (-(-window.size // window.stride) for window in windows)
+            return ir.full((*y.shape[: lead + 1], *counts, w.shape[-2]), 0, y.dtype)
+        axis, parts = lead + len(chosen), []
+        for taps, window in _phases(windows[len(chosen)]):
+            kept = ir.slice(w, axis=axis, start=taps.start, count=len(taps), step=taps.step) if window else w
+            part = from_axis(kept, (*chosen, window))
+            parts.append(part.reshape(*part.shape[: axis + 2], 1, *part.shape[axis + 2 :]))
+        joined = ir.concat(*parts, axis=axis + 2)
+        return joined.reshape(*joined.shape[: axis + 1], joined.shape[axis + 1] * len(parts), *joined.shape[axis + 3 :])
+
+    x = from_axis(w, ())
+    for axis, window in enumerate(windows, lead + 1):
+        x = ir.slice(x, axis=axis, start=0, count=window.size, step=1)
+    return x
