@@ -102,7 +102,7 @@ def transposition(destination: View, source: View) -> Transposition | None:
 
 
 def plain_product(destination: View, product: Product) -> tuple[View, Product]:
-    """A product of two views, turned so that the tile's vectors run along the result's memory, with few leading axes."""
+    """Merges leading axes, and turns the product so that the tile's vectors run along the result's memory."""
     views = destination, product.left, product.right
     if destination.shape[-1] == 1 or (destination.strides[-2] == 1 and destination.strides[-1] != 1):
         views = destination.mT, product.right.mT, product.left.mT

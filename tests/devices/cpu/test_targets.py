@@ -7,6 +7,7 @@ from support import conformance
 from support.samples import SAMPLES
 
 from tabane.devices.cpu import CpuDevice, jit
+from tabane.devices.cpu.language import generate
 from tabane.devices.cpu.target import Target
 
 HOST = Target.host()
@@ -46,7 +47,8 @@ def test_every_kernel_compiles_for_arm(name, monkeypatch, compiled_for_arm):
 
     def load_and_cross_compile(self, code):
         if code[1:] not in compiled_for_arm:
-            image = jit.object_code(code, NEON)
+            uses_bfloat16 = "bfloat" in generate(NEON, lambda: code.generator(*code.arguments))
+            image = jit.object_code(code, NEON._replace(features="+neon,+bf16") if uses_bfloat16 else NEON)
             assert image[_ELF_MACHINE] == _AARCH64
             for helper in (b"__truncsfbf2", b"__truncsfhf2", b"__extendhfsf2"):  # no process is sure to have these
                 assert helper not in image
