@@ -76,7 +76,12 @@ def test_an_update_overwrites_only_what_is_donated():
 
 
 def test_an_input_that_is_read_out_of_order_is_not_overwritten():
-    assert len(planned(lambda x: x + x.mT, normal(40, 40), donated=[0]).fresh) == 1
+    assert len(planned(lambda x: x + x.mT, normal(20, 20), donated=[0]).fresh) == 1
+
+
+def test_a_large_transposed_operand_is_copied_by_blocks_first():
+    plan = planned(lambda x: x + x.mT, normal(40, 40), donated=[0])
+    assert ([type(kernel).__name__ for kernel in plan.kernels], plan.fresh) == (["Transposition", "Loop"], [])
 
 
 def test_a_scatter_into_a_donated_table_does_not_copy_it():

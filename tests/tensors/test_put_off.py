@@ -118,7 +118,7 @@ def test_runs_that_cannot_wait_leave_no_copies_of_the_script():
         finally:
             tracemalloc.stop()
 
-    peak(20)
+    peak(160), peak(40)  # compiling takes memory too
     assert peak(160) < 6 * peak(40)
 
 

@@ -12,6 +12,8 @@ from tabane.compiler.kernels import Loop
 from tabane.compiler.views import View
 from tabane.ir.types import FLOATS, DType
 
+_SHORT_ROW, _MANY_ROWS = 64, 2048
+
 
 class Step(StrEnum):
     """How an access moves along a row. Nothing else about its strides is part of the code."""
@@ -26,6 +28,7 @@ class Access(NamedTuple):
     view: int  # its place among the arguments' views
     step: Step
     in_memory: bool  # otherwise the position is the value
+    is_same_row: bool = False  # for every row. Only a tall listing tells.
 
 
 class Line(NamedTuple):
@@ -41,6 +44,7 @@ class Line(NamedTuple):
 class Listing(NamedTuple):
     lines: tuple[Line, ...]
     stores: tuple[tuple[Access, int], ...]
+    is_tall: bool  # its rows are so short that the inner loop should go down the columns
 
 
 class Arguments(NamedTuple):
@@ -56,6 +60,7 @@ def _is_built_in(literal: Expression) -> bool:
 
 
 def split(loop: Loop) -> tuple[Listing, Arguments]:
+    is_tall = loop.shape[-1] <= _SHORT_ROW and loop.shape[-2] >= _MANY_ROWS and not (loop.product or loop.column_parts)
     lines: list[Line] = []
     arguments = Arguments([], [], [])
     known: dict[tuple[Any, ...], int] = {}
@@ -67,7 +72,7 @@ def split(loop: Loop) -> tuple[Listing, Arguments]:
 
     def access(view: View, step: Step) -> Access:
         arguments.views.append(view)
-        return Access(len(arguments.views) - 1, step, view.storage is not None)
+        return Access(len(arguments.views) - 1, step, view.storage is not None, is_tall and not view.strides[-2])
 
     def operand(part: Expression) -> int:
         if part.form is not Form.LITERAL:
@@ -97,4 +102,4 @@ def split(loop: Loop) -> tuple[Listing, Arguments]:
         step = Step.ZERO if not stride and loop.shape[-1] > 1 else Step.ONE if stride in (0, 1) else Step.ANY
         stores.append((access(store.view, step), operand(store.value)))
         arguments.part_strides.append(store.part_stride)
-    return Listing(tuple(lines), tuple(stores)), arguments
+    return Listing(tuple(lines), tuple(stores), is_tall), arguments

@@ -71,6 +71,11 @@ def _crosses(view: View, guide: View) -> bool:
     return 1 in view.strides and 1 in guide.strides and view.strides.index(1) != guide.strides.index(1)
 
 
+def _is_one_for_each_row(source: Node, spread: Node) -> bool:
+    """Whether a broadcast stretches only the last axis, so that a kernel computes the source once a row."""
+    return source.size == 1 or (source.size == math.prod(spread.shape[:-1]) and source.shape[-1] == 1)
+
+
 class _Lowering:
     def __init__(self, program: Program, convention: Convention) -> None:
         self.layout = Layout(program)
@@ -227,8 +232,7 @@ class _Lowering:
 
     def _moved(self, node: Node, move: Callable[[View], View | None]) -> Expression:
         (source,) = node.operands
-        repeats_rows = node.primitive is ir.broadcast and source.shape[-1:] not in ((), (1,))
-        if repeats_rows and self.values[source].cost > 2:
+        if node.primitive is ir.broadcast and self.values[source].cost > 2 and not _is_one_for_each_row(source, node):
             self.stored(source)
         if (moved := self.values[source].moved(move)) is None:
             moved = load(self._contiguous(source)).moved(move)

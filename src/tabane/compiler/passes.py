@@ -65,7 +65,7 @@ class Passes:
             self.passes.append(self._pass(phase))
 
     def _pass(self, phase: int) -> Pass:
-        lines, stores = self._listing
+        lines, stores, _ = self._listing
         by_row = [i for i, varies in enumerate(self.varies) if varies is Varies.BY_ROW]
         found = Pass(
             before=[i for i in by_row if self._phase[i] == phase and lines[i].form is not Form.ROW_TOTAL],

@@ -92,7 +92,7 @@ class Variable(Leaf):
 
     def assign(self, data: Any) -> Self:
         """Points to `data`, converted to this dtype and device. No gradient flows through an assignment."""
-        value = self._fitted("assign", data, self.dtype, self.requires_grad)
+        value = data._value if self._can_adopt(data) else self._fitted("assign", data, self.dtype, self.requires_grad)
         if tracing := current_modes().tracing:
             trace = current_trace()
             if trace is None or tracing != "tb.compile":
@@ -107,6 +107,12 @@ class Variable(Leaf):
             unsettled.add(value)
         self._adopt(value)
         return self
+
+    def _can_adopt(self, data: Any) -> bool:
+        """A pending result that fits as it is needs no call to copy it."""
+        if type(data) is not Tensor or self.requires_grad or current_modes().tracing:
+            return False
+        return data._value.kind is self._value.kind and data._value.data is None and data._value.owner is None
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freezes or unfreezes. A frozen weight costs no gradient and no optimizer state."""

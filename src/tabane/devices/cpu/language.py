@@ -335,9 +335,9 @@ class Pointer:
         name = f"llvm.masked.scatter.{_suffix(value.dtype, value.lanes)}.v{value.lanes}p0"
         call(name, value, self._addresses(offsets), _or_all(mask, offsets))
 
-    def prefetch(self) -> None:
-        """Starts reading a line into the cache. The address need not be valid."""
-        call("llvm.prefetch.p0", self, "i32 0", "i32 3", "i32 1")
+    def prefetch(self, level: int = 1) -> None:
+        """Starts reading a line into that `level` of cache. The address need not be valid."""
+        call("llvm.prefetch.p0", self, "i32 0", f"i32 {4 - level}", "i32 1")
 
     def atomic_load(self) -> Value:
         return emit(self.dtype, 0, f"load atomic {type_name(self.dtype)}, {self} acquire, align 8")

@@ -85,7 +85,7 @@ class _Body:
     """Every value is a vector. One that does not vary along the row is the same in all its lanes."""
 
     def __init__(self, listing: Listing, words: Pointer, block: _Block) -> None:
-        self.lines, self.stores = listing
+        self.lines, self.stores, self.is_tall = listing
         self.schedule, self.block, self.lanes = passes_of(listing), block, target().lanes(float32)
         accesses = [*(line.access for line in self.lines if line.access), *(to for to, _ in self.stores)]
         offsets = leading_offsets(words + words[0], block.matrix, len(accesses))
@@ -104,6 +104,10 @@ class _Body:
         for i, varies in enumerate(self.schedule.varies):
             if varies is Varies.NEVER:
                 self.values[i] = self._line(i, None, None).spread(self.lanes)
+        if self.is_tall:
+            for span in spans(block.first_column, block.last_column, self.lanes):
+                self._down_columns(span)
+            return
         for to, x in self.stores:
             if self.lines[x].form is Form.COLUMN_TOTAL:
                 for span in spans(block.first_column, block.last_column, self.lanes):
@@ -117,6 +121,29 @@ class _Body:
             for to, x in self.stores:
                 if to.step is Step.ZERO:
                     self.cursors[to].store(self.values[x], row, None)
+
+    def _down_columns(self, span: Span) -> None:
+        """Totals, and whatever is the same for every row, stay in registers."""
+        changing: list[int] = []
+        for i, line in enumerate(self.lines):
+            if self.schedule.varies[i] is Varies.NEVER:
+                continue
+            if (line.access and not line.access.is_same_row) or any(x in changing for x in line.operands):
+                changing.append(i)
+            else:
+                self.values[i] = self._line(i, None, span).spread(span.lanes)
+        totals = {x: Variable(self._identity(x)) for _, x in self.stores if self.lines[x].form is Form.COLUMN_TOTAL}
+        for row in loop(self.block.first_row, self.block.last_row):
+            for i in changing:
+                self.values[i] = self._line(i, row, span).spread(span.lanes)
+            for x, total in totals.items():
+                total.value = self._combine(x, self.values[x], total.value)
+            for to, x in self.stores:
+                if x not in totals:
+                    self.cursors[to].store(self.values[x], row, None if to.step is Step.ZERO else span)
+        for to, x in self.stores:
+            if x in totals:
+                self.cursors[to].store(totals[x].value, None, span)
 
     def _operand(self, i: int, span: Span | None) -> Value:
         value = self.values[i]

@@ -26,6 +26,7 @@ from tabane.devices.cpu.language import (
     run,
     smaller,
     target,
+    when,
 )
 from tabane.devices.cpu.launches import (
     Code,
@@ -42,6 +43,7 @@ from tabane.ir.types import DType, Shape
 
 _STAGED_BYTES = 320 << 10  # of transformed tiles, which share the second-level cache with the weights
 _INPUT_BLOCK = 32
+_LINE = 64
 
 Line = Callable[[Sequence[Value], Any], list[Value]]
 
@@ -73,12 +75,25 @@ class _Tile:
         example, *index = unravelled(number, [ceil_divide(axis.steps, OUTPUTS) for axis in axes])
         self._corner = [i * OUTPUTS - (axis.before if is_input else 0) for i, axis in zip(index, axes)]
         self._sizes = [axis.size if is_input else axis.steps for axis in axes]
-        self._image = Image(image.at(example, *self._corner), image.strides[1:])
+        self.image = Image(image.at(example, *self._corner), image.strides[1:])
 
     def place(self, index: Shape, channel: Value, mask: Value) -> tuple[Pointer, Value]:
         for corner, i, size in zip(self._corner, index, self._sizes):
             mask &= is_within(corner + i, size)
-        return self._image.at(*index) + channel, mask
+        return self.image.at(*index) + channel, mask
+
+
+def _prefetch(
+    image: Image, axes: Sequence[Axis], is_input: bool, tiles: tuple[Value, Value], channels: Value, point: Value
+) -> None:
+    """While the products at one point keep the core busy, fetches that point's share of what comes next."""
+    first, count = tiles
+    for number in loop(first + point, first + count, POINTS ** len(axes)):
+        tile = _Tile(image, axes, number, is_input)
+        new = range(POINTS - OUTPUTS, POINTS) if is_input else range(OUTPUTS)  # its neighbours have had the others
+        for channel in loop(0, channels, _LINE // image.start.dtype.itemsize):
+            for index in itertools.product(new, repeat=len(axes)):
+                (tile.image.at(*index) + channel).prefetch(level=2)
 
 
 class _Points:
@@ -135,6 +150,11 @@ def generate_forward(dtype: DType, rank: int) -> None:
             for column, count in blocks(part * share, smaller((part + 1) * share, sizes.outputs), panel):
                 weights = Pointer.at(sizes.weights, dtype) + offset + column * sizes.inputs * POINTS**rank
                 for point in loop(0, POINTS**rank):
+                    _prefetch(y.moved(y_offset + column), axes, False, tiles, count, point)
+                    with when((column + count).equals(sizes.outputs)):
+                        _prefetch(
+                            x.moved(x_offset), axes, True, (tiles[0] + sizes.block, sizes.block), sizes.inputs, point
+                        )
                     operands = *inputs.at(point), weights + point * sizes.inputs * panel, panel
                     run(sizes.multiply, *sums.at(point)[:2], *operands, tiles[1], count, sizes.inputs, 0)
                 sums.drain(y.moved(y_offset + column), *tiles, count)
@@ -166,6 +186,8 @@ def generate_weights(dtype: DType, rank: int) -> None:
                 inputs.fill(x.moved(x_offset + row), True, tile, count, rows)
                 outputs.fill(y.moved(y_offset + column), False, tile, count, columns)
                 for point in loop(0, POINTS**rank):
+                    _prefetch(x.moved(x_offset + row), axes, True, (tile + count, count), rows, point)
+                    _prefetch(y.moved(y_offset + column), axes, False, (tile + count, count), columns, point)
                     operands = *inputs.at(point).T, *outputs.at(point)[:2], rows, columns, count, tile - start
                     run(sizes.multiply, sums + point * sizes.inputs * width, width, *operands)
 
