@@ -36,10 +36,14 @@ def _rows(x: Array, rank: int) -> Array:
     return x.reshape(*x.shape[: -rank - 2], math.prod(x.shape[-rank - 2 : -1]), x.shape[-1])
 
 
+def _matrix_at(tap: tuple[int, ...]) -> Any:
+    return ..., *tap, slice(None), slice(None)
+
+
 def _tap_by_tap(out: Array, source: Array, w: Array, windows: Windows, backward: bool) -> Array:
     for tap in each_tap(windows):
         to, of = overlap(windows, tap)[:: -1 if backward else 1]
-        product = _rows(source[of], len(windows)) @ w[..., *tap, :, :]
+        product = _rows(source[of], len(windows)) @ w[_matrix_at(tap)]
         out[to] += product.reshape(out[to].shape)
     return out
 
@@ -55,7 +59,7 @@ def _to_input(out: Array, y: Array, w: Array, windows: Windows) -> Array:
 def _to_weights(out: Array, x: Array, y: Array, windows: Windows) -> Array:
     for tap in each_tap(windows):
         steps, places = overlap(windows, tap)
-        out[..., *tap, :, :] = _rows(x[places], len(windows)).mT @ _rows(y[steps], len(windows))
+        out[_matrix_at(tap)] = _rows(x[places], len(windows)).mT @ _rows(y[steps], len(windows))
     return out
 
 

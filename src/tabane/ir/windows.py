@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,7 +49,7 @@ def each_tap(windows: Windows) -> Iterator[Shape]:
     return itertools.product(*map(range, taps_of(windows)))
 
 
-def overlap(windows: Windows, tap: Shape) -> tuple[tuple[object, ...], tuple[object, ...]]:
+def overlap(windows: Windows, tap: Shape) -> tuple[Any, Any]:
     """NumPy indices of the steps at which a tap is inside the array, and of the places where it then is."""
     steps, places = [], []
     for window, t in zip(windows, tap):

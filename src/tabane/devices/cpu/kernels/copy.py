@@ -150,7 +150,9 @@ def generate_transposition(dtype: DType) -> None:
 
 def transposition_launch(kernel: Transposition) -> Launch:
     (*lead, rows, columns), dtype = kernel.source.shape, float32 if kernel.source.dtype.itemsize == 4 else float64
-    words = _Matrices(copy_code(dtype), *view_words(kernel.destination), *view_words(kernel.source), rows, columns)
+    words = _Matrices._make(
+        [copy_code(dtype), *view_words(kernel.destination), *view_words(kernel.source), rows, columns]
+    )
     return Launch(
         f"transpose {kernel.source.shape}",
         Code("transposition", generate_transposition, (dtype,)),

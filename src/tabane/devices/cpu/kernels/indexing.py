@@ -123,5 +123,5 @@ def generate_sort() -> None:
 
 def sort_launch(kernel: Whole) -> Launch:
     (choices,), groups = kernel.operands, kernel.node.params["groups"]
-    words = _Sort(choices, *kernel.results, choices.size, groups)
+    words = _Sort._make([choices, *kernel.results, choices.size, groups])
     return Launch(f"sort_choices {choices.shape}", Code("sort", generate_sort), list(words), Tasks(1), 0)

@@ -31,6 +31,7 @@ from tabane.devices.cpu.launches import (
     Code,
     Launch,
     Tasks,
+    Word,
     ceil_divide,
     leading_axes,
     leading_offsets,
@@ -49,8 +50,8 @@ _ALIASING_BYTES = 4096  # lines this far apart compete for few cache sets, so fe
 _STRIP = 12  # rows that go from the tile to the body at a time
 _TASK_ROWS = 24
 _FEW_ROWS = 64  # too few to repay packing
-_FEWEST_ROWS = 8  # too few to repay it even for an operand that the tile cannot read as it lies
-_SLACK = 32  # elements past each staged row: writes may spill there, and rows then start in different cache sets
+_FEWEST_ROWS = 4  # too few to repay it even for an operand that the tile cannot read as it lies
+_SLACK = 16  # elements past each staged row: writes may spill there, and rows then start in different cache sets
 
 
 class _Form(NamedTuple):
@@ -106,7 +107,7 @@ class _Left:
     def __init__(self, form: _Form, plan: _Plan, rest: Pointer, space: Workspace) -> None:
         self._form, self._plan, self._patch_words = form, plan, rest + plan.patch_words
         lines, length = (plan.depth_block, plan.strip)[:: 1 if form.by_columns else -1]
-        self._stages = [space.matrix(lines, length + _SLACK // 2) for _ in range(form.gathers + form.converts)]
+        self._stages = [space.matrix(lines, length + _SLACK) for _ in range(form.gathers + form.converts)]
 
     def strip(self, offset: Value, row: Value, height: Value, k: Value, depth: Value) -> Matrix:
         form, plan, order = self._form, self._plan, -1 if self._form.by_columns else 1
@@ -201,52 +202,59 @@ def _blocks(kernel: Loop, product: Product, form: _Form, panel: int, threads: in
     return _Blocks(strip, row_block, column_block, depth_block)
 
 
+def _takes_dots(product: Product, rows: int, lanes: int) -> bool:
+    """Whether there are so few rows that each weight is best read once, where it lies."""
+    left, right = product.left, product.right
+    each = right.shape[0] if product.cut is Cut.ROWS else 1
+    has_rows = not product.sums_pixels if product.windows else left.strides[-1] == 1
+    return (
+        is_fixed(rows)
+        and rows <= _FEWEST_ROWS * each
+        and has_rows
+        and right.strides[-2] == 1
+        and right.shape[-2] >= lanes
+    )
+
+
+def _form(product: Product, paired: bool) -> _Form:
+    left, gathers = product.left, product.windows is not None
+    converts = left.dtype != product.dtype or product.precision is not None
+    by_columns = product.sums_pixels if gathers else converts and left.strides[-2] == 1 and left.strides[-1] != 1
+    return _Form(product.dtype, left.dtype, product.right.dtype, paired, gathers, converts, by_columns, product.cut)
+
+
 def product_launch(kernel: Loop, target: Target, threads: int) -> Launch:
     assert kernel.product
     product, body, (rows, columns) = kernel.product, body_of(kernel), kernel.shape[-2:]
     left, right, dtype, precision = product.left, product.right, product.dtype, product.precision
     depth, lanes, matrices = right.shape[-2], target.lanes(dtype), math.prod(right.shape[:-2])
-    is_plain, gathers = right.strides[-1] == 1, product.windows is not None
-    by_columns = product.sums_pixels if gathers else left.strides[-2] == 1 and left.strides[-1] != 1
-    few = is_fixed(rows) and rows <= _FEWEST_ROWS * (matrices if product.cut is Cut.ROWS else 1) // 2
-    uses_dots = (
-        few and right.strides[-2] == 1 and depth >= lanes and not by_columns and (gathers or left.strides[-1] == 1)
-    )
-    paired, converts = precision is not None and target.multiplies_pairs and not uses_dots, left.dtype != dtype
-    form = _Form(
-        dtype, left.dtype, right.dtype, paired, gathers, converts or precision is not None, by_columns, product.cut
-    )
-    form = form._replace(by_columns=by_columns and (gathers or form.converts))
+    takes_dots = _takes_dots(product, rows, lanes)
+    form = _form(product, precision is not None and target.multiplies_pairs and not takes_dots)
     size = _blocks(kernel, product, form, panel := panel_vectors(target) * lanes, threads)
-    is_ready = is_plain and right.dtype == dtype and precision is None and columns % lanes == 0 and rows <= _FEW_ROWS
-    packs = not (uses_dots or is_ready)
+    is_ready = right.strides[-1] == 1 and right.dtype == dtype and precision is None and columns % lanes == 0
+    packs = not (takes_dots or (is_ready and rows <= _FEW_ROWS))
 
     part_numbers = View(None, int64, right.shape, (int(product.cut is not None), *(0,) * len(right.shape)))
     lead = leading_axes(right.shape, [left, right, part_numbers])
     patches = patch_words(left, product.windows) if product.windows else []
-    plan = _Plan(
-        dots_code(dtype, right.dtype, precision) if uses_dots else multiply_code(dtype, paired),
-        copy_code(dtype, right.dtype, precision, 0 if paired else None) if packs else 0,
-        copy_code(dtype, left.dtype, precision, int(not by_columns) if paired else None) if form.converts else 0,
+    routines: list[Word] = [
+        dots_code(dtype, right.dtype, precision) if takes_dots else multiply_code(dtype, form.paired),
+        copy_code(dtype, right.dtype, precision, 0 if form.paired else None) if packs else 0,
+        copy_code(dtype, left.dtype, precision, 1 - form.by_columns if form.paired else None) if form.converts else 0,
         patches_code(dtype, len(product.windows)) if product.windows else 0,
         body.code,
-        len(lead) + len(patches),
-        len(lead),
-        *view_words(left),
-        *view_words(right),
-        *(rows, columns, depth, right.shape[0], product.starts or 0),
-        *size,
-        int(packs),
-        right.strides[-1 if uses_dots else -2],
-    )
-    staged = (form.gathers + form.converts) * (size.strip + _SLACK) * (size.depth + _SLACK)
-    repeats = 1 if product.cut is Cut.ROWS else matrices
+    ]
+    words = [*routines, len(lead) + len(patches), len(lead), *view_words(left), *view_words(right)]
+    words += [rows, columns, depth, right.shape[0], product.starts or 0, *size]
+    words += [int(packs), right.strides[-1 if takes_dots else -2]]
+    staged = (form.gathers + form.converts) * (size.strip + 2 * _SLACK) * (size.depth + 2 * _SLACK)
+    results = 1 if product.cut is Cut.ROWS else matrices
     terms = vector_count(depth, 2) * (matrices // right.shape[0] if product.cut else matrices)
     return Launch(
-        f"{'convolution' if gathers else 'matmul'} {left.shape} @ {right.shape} {body.name}",
+        f"{'convolution' if form.gathers else 'matmul'} {left.shape} @ {right.shape} {body.name}",
         Code("product", generate_product, (form,)),
-        [*plan, *lead, *patches, *body.words],
+        [*_Plan._make(words), *lead, *patches, *body.words],
         Tasks(matrices, rows, size.rows, columns, size.columns),
-        vector_count(columns, lanes) * (rows + 4) * (terms + repeats * body.cost),
+        vector_count(columns, lanes) * (rows + 4) * (terms + results * body.cost),
         ((size.depth + size.rows) * round_up(size.columns, panel) + staged) * dtype.itemsize,
     )

@@ -138,9 +138,9 @@ def generate_backward(dtype: DType) -> None:
                         states.place(n).store(task.row(saved, chunk * size + n, channel))
                     for i in loop(0, count):
                         before, to_out = states.at(i * size), task.row(to_y, start + i, channel, mask)
-                        for n, decay, state in task.advance(start + i, channel, mask, before, before.at(size)):
+                        for n, decay, after in task.advance(start + i, channel, mask, before, before.at(size)):
                             decays.place(i * size + n).store(decay)
-                            _add_product(read_sums.place(i * size + n), state, to_out)
+                            _add_product(read_sums.place(i * size + n), after, to_out)
                     for back in loop(0, count):
                         t, here = start + count - 1 - back, (count - 1 - back) * size
                         given, step, to_out = (task.row(x, t, channel, mask) for x in (task.inputs, task.steps, to_y))

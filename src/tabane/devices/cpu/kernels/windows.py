@@ -30,8 +30,10 @@ class Image(NamedTuple):
 
 def window_words(windows: Windows, views: Sequence[View]) -> list[Word]:
     """What `read_windows` reads."""
-    images = (word for view in views for word in (view, *view.strides[-len(windows) - 2 : -1]))
-    return [*(word for window in windows for word in window), *images]
+    words: list[Word] = [word for window in windows for word in window]
+    for view in views:
+        words += [view, *view.strides[-len(windows) - 2 : -1]]
+    return words
 
 
 def read_windows(words: Pointer, rank: int, dtypes: Sequence[DType]) -> tuple[list[Axis], list[Image], Pointer]:
