@@ -38,7 +38,7 @@ class Shard:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if name in _PATTERNS:
-                valid = isinstance(value, str) and re.fullmatch(_PATTERNS[name], value)
+                valid = isinstance(value, str) and bool(re.fullmatch(_PATTERNS[name], value))
             else:
                 valid = type(value) is int and 0 <= value < 1 << 62
             if not valid:

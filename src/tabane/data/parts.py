@@ -18,7 +18,7 @@ class Parts:
         self.total = int(self.starts[-1])
 
     def gather(self, indices: Any, read: Callable[[int, Array], Sequence[Any] | Array]) -> Any:
-        """Calls `read(part, indices within it)` once for each part, and joins the lists or arrays in the asked order."""
+        """Calls `read(part, indices within it)` once for each part, and joins the lists or arrays in order."""
         indices = checked_indices(indices, self.total)
         parts = np.searchsorted(self.starts, indices, side="right") - 1
         joined: Any = None

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import json
 import mmap
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tabane.data.datasets import digest_of
 from tabane.data.lines import FilePath
 from tabane.data.manifest import MANIFEST, OFFSET, Manifest
 from tabane.data.parts import Parts
@@ -53,8 +52,7 @@ class Shards:
         if manifest.compression and not self._cache:
             raise ValueError(f"{source} is compressed, so it must be staged; give cache=, a folder on local disk.")
         self.dtype, self.shape, self.metadata = manifest.layout.dtype, manifest.layout.shape, manifest.metadata
-        identity = [manifest.layout.to_json(), [shard.sha256 for shard in manifest.shards]]
-        self.digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+        self.digest = digest_of(manifest.layout.to_json(), [shard.sha256 for shard in manifest.shards])
         self._parts = Parts(shard.records for shard in manifest.shards)
         self.blocks = self._parts.sizes if self._cache else None
         self._mapped: Callable[[Path], Array] = functools.lru_cache(_OPEN_MAPS)(_map)

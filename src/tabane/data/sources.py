@@ -31,10 +31,11 @@ class Source:
         options = dict(storage_options or {})
         self._open_options: dict[str, Any] = {}
         if self._location.startswith(("http://", "https://")):
-            # By default aiohttp allows five minutes for a whole transfer, and fsspec makes a request for each block.
+            # By default aiohttp allows five minutes for a whole transfer.
             timeout = from_extra("aiohttp", "staging").ClientTimeout(sock_connect=_SILENCE, sock_read=_SILENCE)
             options["client_kwargs"] = {"timeout": timeout, **options.get("client_kwargs", {})}
-            self._open_options = {"block_size": 0}
+            # One streamed request for each file. Given any size, which a stream ignores, fsspec does not ask for it.
+            self._open_options = {"block_size": 0, "size": -1}
         self._system, self._root = from_extra("fsspec", "staging").url_to_fs(self._location, **options)
 
     def where(self, name: str) -> str:
@@ -47,9 +48,8 @@ class Source:
                 while chunk := file.read(CHUNK):
                     yield chunk
         except Exception as error:  # each of fsspec's protocols raises its own library's classes
-            cause = error.__cause__ or error
-            kind = FileNotFoundError if isinstance(cause, FileNotFoundError) else OSError
-            raise kind(f"{self.where(name)} cannot be read ({type(cause).__name__}: {cause}).") from error
+            kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
+            raise kind(f"{self.where(name)} cannot be read ({type(error).__name__}: {error}).") from error
 
     def _open(self, name: str) -> contextlib.AbstractContextManager[Any]:
         if self.folder:

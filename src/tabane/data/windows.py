@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,18 +12,31 @@ PADDING = -100  # the target that cross_entropy ignores
 Batch = tuple[Array, Array]
 
 
+def windows_at(tokens: Array, starts: Array, length: int) -> Batch:
+    """Where a window runs past the last target, its inputs are 0 and its targets `PADDING`."""
+    positions = starts[:, None] + np.arange(length + 1)
+    windows = tokens.take(positions, mode="clip").astype(np.int64)
+    has_target = positions[:, 1:] < len(tokens)
+    return np.where(has_target, windows[:, :-1], 0), np.where(has_target, windows[:, 1:], PADDING)
+
+
 def random_windows(tokens: Array, batch: int, length: int, rng: np.random.Generator) -> Batch:
     if len(tokens) <= length:
         raise ValueError(f"a window of {length} and its targets need {length + 1} tokens, got {len(tokens)}.")
-    positions = rng.integers(len(tokens) - length, size=(batch, 1)) + np.arange(length)
-    return tokens[positions].astype(np.int64), tokens[positions + 1].astype(np.int64)
+    return windows_at(tokens, rng.integers(len(tokens) - length, size=batch), length)
 
 
 def all_windows(tokens: Array, batch: int, length: int) -> Iterator[Batch]:
     """Every token after the first is a target exactly once. The last batch is padded to the others' shape."""
-    size = batch * length
-    for start in range(0, len(tokens) - 1, size):
-        part = tokens[start : start + size + 1].astype(np.int64)
-        missing = (0, size + 1 - len(part))
-        inputs, targets = np.pad(part[:-1], missing), np.pad(part[1:], missing, constant_values=PADDING)
-        yield inputs.reshape(batch, length), targets.reshape(batch, length)
+    for start in range(0, len(tokens) - 1, batch * length):
+        yield windows_at(tokens, start + length * np.arange(batch), length)
+
+
+def padded(examples: Sequence[Batch]) -> Batch:
+    """A `collate_fn` for inputs and targets of many lengths. It pads them at the end, with 0 and `PADDING`."""
+    shape = len(examples), max(len(inputs) for inputs, _ in examples)
+    batch = np.zeros(shape, np.int64), np.full(shape, PADDING, np.int64)
+    for row, example in enumerate(examples):
+        for array, tokens in zip(batch, example):
+            array[row, : len(tokens)] = tokens
+    return batch

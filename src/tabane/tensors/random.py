@@ -17,7 +17,7 @@ from tabane.tensors.dtypes import as_dtype, float_info
 from tabane.tensors.functions.arguments import axis_of, integer, is_sequence, promoted, shape_of, size_of
 from tabane.tensors.functions.creation import Place, asarray, created, float_or, operand
 from tabane.tensors.functions.indexing import take
-from tabane.tensors.random_stream import get_state, next_key, seed, set_state
+from tabane.tensors.random_stream import get_state, next_key, seed, seeded, set_state
 from tabane.tensors.recording import wrap
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "permutation",
     "randint",
     "seed",
+    "seeded",
     "set_state",
     "truncated_normal",
     "uniform",

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
+from tabane.ir.errors import TraceError
 from tabane.tensors.graph import Value, new_value
 from tabane.tensors.kinds import NUMBER_KINDS
 from tabane.tensors.tracing import Route, Trace, current_trace
@@ -72,6 +74,24 @@ def seed(n: int) -> None:
     In an example of `tb.map`, it restarts only that example's stream.
     """
     set_state(_mix(operator.index(n) & _MASK))
+
+
+@contextlib.contextmanager
+def seeded(n: int, *branch: int) -> Iterator[None]:
+    """Gives a block, in this thread, a stream of its own that depends only on these integers.
+
+    The stream outside does not move.
+    """
+    if current_trace():
+        raise TraceError("a traced function draws from its caller's stream; put tb.random.seeded around the call.")
+    state = _mix(operator.index(n) & _MASK)
+    for index in branch:
+        state = _mix(state + (operator.index(index) + 1) * _GOLDEN & _MASK)
+    outside = stream.set(Stream(state))
+    try:
+        yield
+    finally:
+        stream.reset(outside)
 
 
 def get_state() -> int:
