@@ -96,7 +96,8 @@ class BlockOrder(Order):
             size = sum(len(piece.examples) for piece in group)
             if before < size or start + width >= len(pieces):
                 yield start, group, max(before, 0)
-            before, start, width = before - size, start + width, min(2 * width, _MOST_MIXED)
+            before, start = before - size, start + width
+            width = min(2 * width, _MOST_MIXED if self.shuffle else 1)
 
     def _own_pieces(self) -> list[_Piece]:
         start, stop = (rank * self.examples // self.world_size for rank in (self.rank, self.rank + 1))
