@@ -29,7 +29,7 @@ from tabane.data.shards import ShardWriter
 from tabane.tensors.serialization import replacing
 
 VOCAB_SIZE = 8192
-SAMPLE_BYTES = 16 << 20
+SAMPLE_BYTES = 8 << 20
 
 
 def prepare(
@@ -57,7 +57,7 @@ def prepare(
         tokenizer: a tokenizer.json, or the result of `tabane.models.load_tokenizer`. Without one, BPE is trained.
         end_token: what follows each document, if not the given tokenizer's own end token.
         vocab_size: the most tokens that a trained tokenizer has, by default 8,192.
-        sample_bytes: how much of the cleaned text it is trained on, by default 16 MiB.
+        sample_bytes: how much of the cleaned text it is trained on, by default 8 MiB.
         shard_size: in bytes, before compression.
         compress: with Zstandard, for staging.
         overwrite: whether to replace an earlier output. A folder with anything else in it is never replaced.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Sequence
@@ -48,12 +49,12 @@ class Scripts:
 
 def _script(name: str) -> Array:
     regex = from_extra("regex", "prepare")
-    try:
-        return _matching(rf"\p{{Script_Extensions={regex.escape(name)}}}")
-    except regex.error:
-        raise ValueError(
-            f"there is no script {name!r}; give a Unicode script such as Latin, Han or Thai, or Japanese or Korean."
-        ) from None
+    if name.isascii() and name.isidentifier():
+        with contextlib.suppress(regex.error):
+            return _matching(rf"\p{{Script_Extensions={name}}}")
+    raise ValueError(
+        f"there is no script {name!r}; give one of Unicode's, such as Latin or Han, or Japanese or Korean."
+    )
 
 
 @functools.lru_cache(maxsize=8)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import re
 import unicodedata
-import zlib
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from tabane.data.corpus.rules import Form
+from tabane.data.corpus.shingles import shingles
 
 SECTION = 1 << 14  # the most characters in a section
 _MARGIN = SECTION // 8  # and the fewest, in a document that has several
+_CONTEXT = 32  # the characters before a boundary that give it its hash
 
-# Zero-width spaces and joiners stay: Thai, Persian and emoji need them.
-_CONTROLS = re.compile("[\0-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\ufeff]")
+# A terminal's colour code goes as a whole. Zero-width spaces and joiners stay: Thai, Persian and emoji need them.
+_CONTROLS = re.compile("\x1b\\[[0-9;]{0,32}[mK]|[\0-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\ufeff]")
+_UNFINISHED = re.compile(r"(\r|\x1b\[?[0-9;]*)?\Z")
 _LINE_ENDS = re.compile("\r\n?|[\v\f\x85\u2028\u2029]")
 _BLANK_LINES = re.compile("\n{4,}")
 # A cut comes after the largest of these that occurs: a paragraph, a line, a word, a clause, a character with its marks.
@@ -32,7 +36,7 @@ def sections(pieces: Iterable[str], form: Form) -> Iterator[str]:
             if (pending := pending + len(part)) < SECTION:
                 continue
             # Normalizing twice changes nothing, so the end of the text can wait for what may combine with it.
-            whole = len(text) - text.endswith("\r")
+            whole = next(_UNFINISHED.finditer(text, len(text) - 40)).start()
             text, pending = _normalized(text[:whole], form) + text[whole:], 0
             text = text if started else text.lstrip("\n")
             while len(text) > SECTION + _MARGIN:
@@ -47,9 +51,9 @@ def sections(pieces: Iterable[str], form: Form) -> Iterator[str]:
 
 
 def _normalized(text: str, form: Form) -> str:
-    text = _CONTROLS.sub("", text)
+    text = _CONTROLS.sub("", _LINE_ENDS.sub("\n", text))
     text = text if form == "none" else unicodedata.normalize(form, text)
-    *lines, last = _LINE_ENDS.sub("\n", text).split("\n")
+    *lines, last = text.split("\n")
     return _BLANK_LINES.sub("\n\n\n", "\n".join([*map(str.rstrip, lines), last]))
 
 
@@ -57,5 +61,6 @@ def _cut(text: str) -> int:
     """The boundary with the least hash. So two copies of a text come to be cut alike, whatever precedes them."""
     for boundary in _BOUNDARIES:
         if ends := [found.end() for found in boundary.finditer(text, _MARGIN, SECTION - _MARGIN)]:
-            return min(reversed(ends), key=lambda end: zlib.crc32(text[end - 32 : end].encode()))
+            hashes = shingles(text[:SECTION], _CONTEXT)[np.array(ends) - _CONTEXT]
+            return ends[np.flatnonzero(hashes == hashes.min())[-1]]
     return SECTION - _MARGIN
