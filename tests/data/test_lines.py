@@ -33,13 +33,14 @@ def test_the_way_a_file_was_saved_does_not_matter(tmp_path, saved):
     [
         (b'{"a": 1', ", line 3 is not a JSON object .* at column 8"),
         (b'{"a": 1}{"a": 2}', ", line 3 is not a JSON object .Extra data"),
+        (b"```json", ", line 3 is not a JSON object .*```json"),
         (b"[1, 2]", r", line 3 is not a JSON object \(it is \[1, 2\]"),
         (b'{"a": "\\ud83d"}', ", line 3 .*surrogate"),
         (b"[" * 100_000, ", line 3 is not a JSON object"),
         (b'{"a": "caf\xe9"}', " is not UTF-8 text .byte 0xe9 on line 3"),
         (b"\0\0", " is not UTF-8 text .a zero byte on line 3"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_broken_record_is_named_at_the_start(tmp_path, broken, message):
     (tmp_path / "a.jsonl").write_bytes(b"{}\r\n\r\n" + broken + b"\r\n{}")

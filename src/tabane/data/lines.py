@@ -51,7 +51,7 @@ class Line(NamedTuple):
             if _ESCAPED_SURROGATE.search(self.text):
                 json.dumps(record, ensure_ascii=False).encode()
         except json.JSONDecodeError as error:
-            fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            fault = f"{error.msg.removesuffix(' at')} at column {error.colno} of {self.text!r:.40}"
         except UnicodeEncodeError:
             fault = "a string has half of a surrogate pair"
         except (ValueError, RecursionError) as error:
