@@ -62,5 +62,5 @@ def _cut(text: str) -> int:
     for boundary in _BOUNDARIES:
         if ends := [found.end() for found in boundary.finditer(text, _MARGIN, SECTION - _MARGIN)]:
             hashes = shingles(text[:SECTION], _CONTEXT)[np.array(ends) - _CONTEXT]
-            return ends[np.flatnonzero(hashes == hashes.min())[-1]]
+            return ends[int(np.flatnonzero(hashes == hashes.min())[-1])]
     return SECTION - _MARGIN
