@@ -12,6 +12,7 @@ from tabane.models import decoding, generate, stream
 from tabane.models.decoding import Decoder
 from tabane.models.sampling import Sampler
 from tabane.models.text_stream import TextStream
+from tabane.runtime.buffers import pool
 
 TEXT = np.random.default_rng(0).integers(11, size=80).tolist()
 LETTERS = Vocabulary("abcdefghijk")
@@ -98,6 +99,15 @@ def test_a_token_is_one_call_and_another_prompt_is_not_traced(llama, monkeypatch
     with tb.profile() as profile:
         generate(llama, [4, 5, 6], 12, temperature=0)
     assert (profile.calls, profile.compilations, profile.forced_copies) == (12, 0, {})
+
+
+@pytest.mark.parametrize("name", ["gpt", "llama", "mixtral", "jamba"])
+def test_a_token_does_not_copy_the_keys_and_values(name):
+    with Decoder(tiny(name, context=4096), [TEXT[:5]], 4000, None) as decoder:
+        decoder.advance({0: 1})
+        before = pool.allocated
+        decoder.advance({0: 2})
+        assert pool.allocated - before < 4096 * 16 * 4 // 8  # far less than one layer's keys
 
 
 def test_new_weights_are_seen_and_a_dropped_model_is_freed():

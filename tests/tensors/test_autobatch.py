@@ -114,12 +114,31 @@ def losses(p, ids):
     return F.cross_entropy(embedded(p, ids) @ p["u"], np.array(ids)) + embedded(p, ids).sum() / len(ids)
 
 
+def convolving(p, ids):
+    x = embedded(p, ids).T
+    same = F.conv1d(x, p["u"].reshape(4, WIDTH, 3), padding=2, dilation=2)
+    return F.conv1d(tb.tanh(same), p["w"].reshape(6, 2, 3), p["b"], stride=2, padding=1, groups=2).max(axis=1)
+
+
+def state_space(p, ids):
+    x = embedded(p, ids)
+    b, c = tb.split(x @ p["u"], 2, -1)
+    y, last = tb.selective_scan(x, tb.sigmoid(x), -tb.exp(p["w"]), b, c, p["w"] * x[0])
+    return y + last.sum(0)
+
+
+def experts(p, ids):
+    x = embedded(p, ids)
+    return tb.grouped_matmul(x, p["u"].reshape(4, WIDTH, 3), np.array(ids) % 4)
+
+
 def unpackable(p, ids):
     x = embedded(p, ids)
     return tb.softmax(x @ x.T) @ x.cumsum(0)
 
 
 PACKED = [attention, cross_attention, pooling, recurrent, graph, indexing, shifting, stacking, noisy, losses]
+PACKED += [convolving, state_space, experts]
 
 
 def sentences(lengths):

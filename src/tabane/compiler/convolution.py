@@ -16,6 +16,7 @@ from tabane.ir.windows import Window, Windows, steps_of, taps_of
 _LANES = 16
 _NARROW_GROUP = 16  # inputs times outputs, up to which groups are better spread over the lanes
 _MANY_GROUPS = 4
+_USUAL_BATCH = 16  # every batch is priced as this one, so that a new size needs no new kernel
 
 
 def _vectors(count: int) -> int:
@@ -57,7 +58,7 @@ def _chosen(x: Node, outputs: int, windows: Windows, algorithm: str, precision: 
     *lead, examples = x.shape[: -len(windows) - 1]
     if not is_fixed(math.prod(lead)):
         return "direct"
-    estimates = costs(math.prod(lead), typical(examples), x.shape[-1], outputs, windows, precision)
+    estimates = costs(math.prod(lead), 1 if examples == 1 else _USUAL_BATCH, x.shape[-1], outputs, windows, precision)
     return algorithm if algorithm in estimates else min(estimates, key=estimates.__getitem__)
 
 
@@ -84,20 +85,15 @@ def _depthwise_weights(x: Node, y: Node, windows: Windows) -> Node:
     rank, pair = len(windows), (x.shape[-1], y.shape[-1])
     lead, taps = x.shape[: -rank - 2], taps_of(windows)
     x, y = _as_channels(x, rank + 1, pair, (pair[0], 1)), _as_channels(y, rank + 1, pair, (1, pair[1]))
-    parts = routines.depthwise_weights(x, y, windows=windows, parts=min(typical(math.prod(y.shape[:-2])), 32))
+    parts = routines.depthwise_weights(
+        x, y, windows=windows, parts=routines.part_count(typical(math.prod(y.shape[:-2])))
+    )
     total = ir.reduce_sum(parts, axes=(0,)).reshape(*taps, math.prod(lead), *pair)
     return ir.moveaxis(total, rank, 0).reshape(*lead, *taps, *pair)
 
 
-def _pointwise_rows(x: Node, windows: Windows) -> Node | None:
-    """For windows of one tap with no padding, the pixels that they read, as a matrix."""
-    if any(window.taps > 1 or window.before or window.stride > 1 or window.steps != window.size for window in windows):
-        return None
-    return _rows(x, len(windows))
-
-
-def _rows(x: Node, rank: int) -> Node:
-    return x.reshape(*x.shape[: -rank - 2], math.prod(x.shape[-rank - 2 : -1]), x.shape[-1])
+def _is_pointwise(windows: Windows) -> bool:
+    return all(window == Window(window.size, 1, window.size) for window in windows)
 
 
 def _with_algorithm(
@@ -113,10 +109,10 @@ def _with_algorithm(
     if rules := special.get(_chosen(a, b.shape[-1], windows, algorithm, **precision)):
         return rules[is_forward](a, b, windows)
     direct = primitive(a, b, windows=windows, algorithm="direct", **precision)
-    if (rows := _pointwise_rows(a, windows)) is None:
+    if not (is_forward and _is_pointwise(windows)):
         return direct
-    operands = (rows, b.reshape(*lead, *b.shape[-2:])) if is_forward else (rows.mT, _rows(b, len(windows)))
-    return ir.matmul(*operands, **precision).reshape(*direct.shape)
+    pixels = a.reshape(*lead, math.prod(a.shape[len(lead) : -1]), a.shape[-1])
+    return ir.matmul(pixels, b.reshape(*lead, *b.shape[-2:]), **precision).reshape(*direct.shape)
 
 
 def forward(x: Node, w: Node, **params: Any) -> Node:

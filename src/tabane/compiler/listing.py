@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tabane.compiler.expressions import Expression, Form
+from tabane.compiler.expressions import Expression, Form, operation_cost
 from tabane.compiler.kernels import Loop
 from tabane.compiler.views import View
+from tabane.ir.lengths import is_fixed
 from tabane.ir.types import FLOATS, DType
 
-_SHORT_ROW, _MANY_ROWS = 64, 2048
+_SHORT_ROW = 64
 
 
 class Step(StrEnum):
@@ -59,8 +60,16 @@ def _is_built_in(literal: Expression) -> bool:
     return not value or (literal.dtype in FLOATS and not np.isfinite(value))
 
 
+def _is_tall(loop: Loop) -> bool:
+    """Short rows of light work spend more on starting each row than on its arithmetic."""
+    if loop.product or loop.column_parts or loop.shape[-2] == 1 or not is_fixed(loop.shape[-1]):
+        return False
+    is_light = all(operation_cost(part.detail[0]) == 1 for part in loop.parts() if part.form is Form.APPLY)
+    return is_light and loop.shape[-1] <= _SHORT_ROW
+
+
 def split(loop: Loop) -> tuple[Listing, Arguments]:
-    is_tall = loop.shape[-1] <= _SHORT_ROW and loop.shape[-2] >= _MANY_ROWS and not (loop.product or loop.column_parts)
+    is_tall = _is_tall(loop)
     lines: list[Line] = []
     arguments = Arguments([], [], [])
     known: dict[tuple[Any, ...], int] = {}

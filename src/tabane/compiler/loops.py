@@ -1,13 +1,13 @@
-"""Turning one stored expression, reduction or product into loops with as few, and as friendly, axes as possible."""
+"""Turning one stored expression or reduction into loops with as few, and as friendly, axes as possible."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
 from tabane.compiler.expressions import Expression, Form, load
-from tabane.compiler.kernels import Cut, Loop, Product, Store, Transposition
+from tabane.compiler.kernels import Loop, Store, Transposition
 from tabane.compiler.views import View, coalesced
-from tabane.ir import Reduction, reduce_sum, replaced
+from tabane.ir import Reduction, replaced
 from tabane.ir.lengths import is_fixed, typical
 from tabane.ir.types import Shape, Type
 
@@ -15,8 +15,6 @@ from tabane.ir.types import Shape, Type
 _LONGEST_ROW = 65_536
 _COLUMN_BLOCK = 16_384
 _ROW_PARTS = 64
-_PART_DEPTH = 1024
-_SUMMED_ELEMENTS = 1 << 17  # in all the parts of a product
 _WORTH_TRANSPOSING = 1024  # elements
 
 
@@ -99,29 +97,3 @@ def transposition(destination: View, source: View) -> Transposition | None:
         return None
     axes = [*(axis for axis, stride in enumerate(outer) if axis != outer.index(1)), outer.index(1), len(outer)]
     return Transposition(to.transposed(axes), value.view.transposed(axes))
-
-
-def plain_product(destination: View, product: Product) -> tuple[View, Product]:
-    """Merges leading axes, and turns the product so that the tile's vectors run along the result's memory."""
-    views = destination, product.left, product.right
-    if destination.shape[-1] == 1 or (destination.strides[-2] == 1 and destination.strides[-1] != 1):
-        views = destination.mT, product.right.mT, product.left.mT
-    lead = coalesced(destination.shape[:-2], [view.strides for view in views])
-    target, left, right = (view.reshaped(lead + view.shape[-2:]) for view in views)
-    assert target and left and right
-    return target, product._replace(left=left, right=right)
-
-
-def product_loops(destination: View, product: Product) -> Iterator[Loop]:
-    """A deep product with a small result is taken in parts, so that there are tasks to share."""
-    parts = min(
-        typical(product.right.shape[-2]) // _PART_DEPTH, _SUMMED_ELEMENTS // typical(destination.size), _ROW_PARTS
-    )
-    value = Expression(Form.PRODUCT, destination.dtype)
-    if parts < 2 or product.cut:
-        yield Loop(destination.shape, [Store(destination, value)], product)
-        return
-    partial = View.fresh(Type((parts := 1 << parts.bit_length() - 1, *destination.shape), destination.dtype))
-    left, right = (view.broadcast((parts, *view.shape)) for view in (product.left, product.right))
-    yield Loop(partial.shape, [Store(partial, value)], product._replace(left=left, right=right, cut=Cut.DEPTH))
-    yield from reduction_loops(reduce_sum, destination.broadcast(partial.shape), load(partial), False)

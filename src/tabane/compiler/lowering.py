@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
@@ -13,13 +12,14 @@ from tabane import ir
 from tabane.compiler import routines, winograd
 from tabane.compiler.expansion import expanded
 from tabane.compiler.expressions import Expression, Form, applied, load
-from tabane.compiler.fusion import Schedule
-from tabane.compiler.kernels import Cut, Kernel, Product, Whole
-from tabane.compiler.layout import PRODUCTS, Layout
-from tabane.compiler.loops import elementwise_loop, plain_product, product_loops, reduction_loops, transposition
+from tabane.compiler.kernels import Kernel, Whole
+from tabane.compiler.layout import PRODUCTS
+from tabane.compiler.loops import reduction_loops
+from tabane.compiler.placement import Placement
+from tabane.compiler.products import lower_product
 from tabane.compiler.views import Storage, View
 from tabane.ir import Node, Program
-from tabane.ir.types import HALVES, DType, Type, float32, int64
+from tabane.ir.types import DType, Type, int64
 from tabane.runtime.device import Convention
 from tabane.transforms.scan import giving_only, scan
 
@@ -56,35 +56,15 @@ def _movement(node: Node) -> Callable[[View], View | None] | None:
     return (lambda view: view.sliced(**node.params)) if node.primitive is ir.slice else None
 
 
-def _has_rows(view: View) -> bool:
-    return view.strides[-1] == 1 or view.shape[-1] == 1
-
-
-def _streams(value: Expression) -> list[View]:
-    """The arrays of which it loads a different element for each point."""
-    loaded = (part.view for part in value.parts() if part.form is Form.LOAD and part.view)
-    return [view for view in dict.fromkeys(loaded) if view.storage and view.footprint == view.size]
-
-
-def _crosses(view: View, guide: View) -> bool:
-    """Whether the two are contiguous along different axes."""
-    return 1 in view.strides and 1 in guide.strides and view.strides.index(1) != guide.strides.index(1)
-
-
 def _is_one_for_each_row(source: Node, spread: Node) -> bool:
     """Whether a broadcast stretches only the last axis, so that a kernel computes the source once a row."""
     return source.size == 1 or (source.size == math.prod(spread.shape[:-1]) and source.shape[-1] == 1)
 
 
-class _Lowering:
+class _Lowering(Placement):
     def __init__(self, program: Program, convention: Convention) -> None:
-        self.layout = Layout(program)
-        self.inputs = [Storage(x.type.nbytes) for x in program.inputs]
-        self.schedule = Schedule({self.inputs[i] for i in convention.donated}, convention.placed)
-        self.values = {x: load(View.dense(storage, x.type)) for x, storage in zip(program.inputs, self.inputs)}
-        self.outputs = set(program.outputs)
+        super().__init__(program, convention)
         self.tables: dict[Storage, bytes] = {}
-        self._relaid: dict[tuple[View, tuple[int, ...]], View] = {}
         for node in program.nodes:
             if node.results:
                 self._whole(node)
@@ -102,93 +82,6 @@ class _Lowering:
             return False  # a value for each row is recomputed once a row, which keeps the row's work in one kernel
         streams = {view for view in value.views() if view.storage and view.footprint == view.size}
         return len(streams) > 1 or value.cost > _WORTH_RECOMPUTING
-
-    def _home(self, node: Node, suits: Callable[[View], bool] = lambda _: True) -> View:
-        home = self.layout.homes.get(node)
-        return home if home and suits(home) else View.fresh(node.type)
-
-    def _aligned(self, value: Expression, guide: View) -> Expression:
-        """`value`, reading copies of the arrays that lie across `guide`."""
-
-        def relaid(view: View) -> View:
-            key = view, tuple(guide.order)
-            if key not in self._relaid:
-                if not (kernel := transposition(copy := guide.fresh_alike(view.dtype), view)):
-                    return view
-                self.schedule.add(kernel)
-                self._relaid[key] = copy
-            return self._relaid[key]
-
-        crossing = [view for view in _streams(value) if _crosses(view, guide)]
-        return (crossing and value.moved(lambda view: relaid(view) if view in crossing else view)) or value
-
-    def write(self, destination: View, value: Expression, is_output: bool = False) -> View:
-        source = value.view if value.form is Form.LOAD else None
-        if destination.size and source != destination:
-            kernel = source and source.storage and transposition(destination, source)
-            self.schedule.add(kernel or elementwise_loop(destination, self._aligned(value, destination)), is_output)
-        return destination
-
-    def stored(self, node: Node, suits: Callable[[View], bool] = lambda _: True) -> View:
-        """A view of the node in memory, writing it there unless it is already, in a form that `suits`.
-
-        Unless a place is planned for it, it takes the layout of its operands, so that channels-last stays so.
-        """
-        value = self.values[node]
-        if not node.size:
-            return View.fresh(node.type)
-        if value.form is Form.LOAD and value.view and value.view.storage:
-            if suits(value.view):
-                return value.view
-            # Later readers keep the original, whose layout is that of its neighbours.
-            key = value.view, ()
-            if key not in self._relaid or not suits(self._relaid[key]):
-                self._relaid[key] = self.write(self._home(node, suits), value, node in self.outputs)
-            return self._relaid[key]
-        home, streams = self._home(node, suits), _streams(value)
-        crossing = [view for view in streams if _crosses(view, home)]
-        if crossing and (node not in self.layout.homes or len(crossing) == len(streams)):
-            self.values[node] = load(self.write(crossing[0].fresh_alike(node.dtype), value))
-            return self.stored(node, suits)
-        self.values[node] = load(self.write(home, value, node in self.outputs))
-        return home
-
-    def _factor(self, node: Node, suits: Callable[[View], bool] = lambda _: True) -> View:
-        """A product's operand. One that is only widened from 16 bits stays in them."""
-        value = self.values[node]
-        source = value.operands[0] if value.form is Form.APPLY and value.detail[0] == ir.cast.name else value
-        view = source.view if source.form is Form.LOAD and source.dtype in HALVES and node.dtype == float32 else None
-        return view if view and suits(view) else self.stored(node, suits)
-
-    def _product(self, node: Node) -> View:
-        (a, b, *starts), windows = node.operands, node.params.get("windows")
-        made = functools.partial(Product, dtype=node.dtype, precision=node.params.get("precision"))
-        if windows:
-            lead = a.ndim - len(windows) - 2
-
-            def as_matrices(view: View) -> View | None:
-                return view.reshaped((*view.shape[:lead], math.prod(view.shape[lead:-1]), view.shape[-1]))
-
-            home = self._home(node, lambda view: _has_rows(view) and bool(as_matrices(view)))
-            left, right = self.stored(a, _has_rows), as_matrices(self._factor(b, lambda view: bool(as_matrices(view))))
-            target = as_matrices(home)
-            assert right and target
-            product = made(left, right, windows=windows, sums_pixels=node.primitive is ir.convolution_weights)
-        elif starts:
-            target = home = self._home(node)
-            left, right, cut = self._factor(a), self._factor(b), Cut.ROWS
-            if node.primitive is routines.sorted_weights:
-                left, cut = left.mT, Cut.DEPTH
-            left, right = (view.broadcast((starts[0].size - 1, *view.shape[-2:])) for view in (left, right))
-            product = made(left, right, cut=cut, starts=self._contiguous(starts[0]))
-        else:
-            target, product = plain_product(home := self._home(node), made(self._factor(a), self._factor(b)))
-        for loop in product_loops(target, product):
-            self.schedule.add(loop)
-        return home
-
-    def _contiguous(self, node: Node) -> View:
-        return self.stored(node, lambda view: view.is_contiguous)
 
     def _expression(self, node: Node) -> Expression:
         primitive, operands = node.primitive, node.operands
@@ -211,21 +104,19 @@ class _Lowering:
         if primitive is ir.scatter:
             return load(self._scatter(node))
         if primitive is ir.concat:
-            home, axis = self._home(node), node.params["axis"]
+            home, axis = self.home(node), node.params["axis"]
             for part, start in zip(operands, ir.concat_offsets(operands, axis)):
                 self.write(home.sliced(axis, start, part.shape[axis], 1), self.values[part])
         elif primitive is ir.unslice:
-            home, (axis, start, step) = self._home(node), (node.params[key] for key in ("axis", "start", "step"))
+            home, (axis, start, step) = self.home(node), (node.params[key] for key in ("axis", "start", "step"))
             self.write(home, _literal(0, node.dtype))
             self.write(home.sliced(axis, start, operands[0].shape[axis], step), self.values[operands[0]])
         elif isinstance(primitive, ir.Reduction):
-            home, value = self._home(node), self.values[operands[0]]
-            if streams := _streams(value):
-                value = self._aligned(value, min(streams, key=lambda view: view.is_contiguous))
+            home, value = self.home(node), self.in_one_layout(self.values[operands[0]])
             for loop in reduction_loops(primitive, home.broadcast(operands[0].shape), value):
                 self.schedule.add(loop)
         elif primitive in PRODUCTS:
-            home = self._product(node)
+            home = lower_product(self, node)
         else:
             (home,) = self._whole(node)
         return load(home)
@@ -235,7 +126,7 @@ class _Lowering:
         if node.primitive is ir.broadcast and self.values[source].cost > 2 and not _is_one_for_each_row(source, node):
             self.stored(source)
         if (moved := self.values[source].moved(move)) is None:
-            moved = load(self._contiguous(source)).moved(move)
+            moved = load(self.contiguous(source)).moved(move)
         assert moved
         return moved
 
@@ -251,9 +142,9 @@ class _Lowering:
 
     def _scatter(self, node: Node) -> View:
         source, updates, *indices = node.operands
-        home = self.write(self._home(node, lambda view: view.is_contiguous), self.values[source], node in self.outputs)
+        home = self.write(self.home(node, lambda view: view.is_contiguous), self.values[source], node in self.outputs)
         if len(indices) == 1:
-            rows = self._contiguous(indices[0])
+            rows = self.contiguous(indices[0])
         else:
             row = self.values[indices[0]]
             for index, size in zip(indices[1:], node.shape[1:]):
@@ -262,7 +153,7 @@ class _Lowering:
                 row = applied(ir.add, int64, [scaled, self.values[index]])
             rows = self.write(View.fresh(Type(indices[0].shape, int64)), row)
         count, width = indices[0].size, math.prod(node.shape[len(indices) :])
-        values = self._contiguous(updates).with_axes((count, width), (width, 1))
+        values = self.contiguous(updates).with_axes((count, width), (width, 1))
         target = home.with_axes((node.size // width, width), (width, 1))
         self.schedule.add(Whole(node, [values, rows.with_axes((count,), (1,))], [target]))
         return home
@@ -274,13 +165,15 @@ class _Lowering:
             body = giving_only(node.params["body"], tuple(x.params["index"] for x in wanted))
             node = scan(*node.operands, **node.params | {"body": body})
         contiguous = _CONTIGUOUS.get(node.primitive, ())
-        has_rows = _has_rows if node.primitive in _READ_BY_ROWS else lambda _: True
+        by_rows = node.primitive in _READ_BY_ROWS
         operands = [
-            self._contiguous(x) if contiguous is True or i in contiguous else self.stored(x, has_rows)
+            self.contiguous(x)
+            if contiguous is True or i in contiguous
+            else self.stored(x, lambda view: view.has_rows or not by_rows)
             for i, x in enumerate(node.operands)
         ]
         is_dense = contiguous is True or -1 in contiguous
-        results = [self._home(x, lambda view: view.is_contiguous if is_dense else _has_rows(view)) for x in wanted]
+        results = [self.home(x, lambda view: view.is_contiguous if is_dense else view.has_rows) for x in wanted]
         self.schedule.add(Whole(node, operands, results))
         self.values.update(zip(wanted, map(load, results)))
         return results

@@ -15,6 +15,11 @@ class Routine(Primitive):
         self.name, self.infer, self.heavy = name, infer, True
 
 
+def part_count(wanted: int, most: int = 32) -> int:
+    """Into how many parts to cut a sum: a power of two, and two if allowed, so a small batch needs the same kernels."""
+    return 1 << max(min(max(wanted, 2), most, 32), 1).bit_length() - 1
+
+
 # A convolution of x (examples, *sizes, channels) and w (*taps, channels) in which each channel is a group.
 depthwise = Routine("depthwise", lambda x, w, windows: Type((x.shape[0], *steps_of(windows), x.shape[-1]), x.dtype))
 # Its weights' cotangent, as a sum of `parts`.

@@ -56,6 +56,11 @@ class View(NamedTuple):
         return self.storage is not None and self.strides == View.dense(None, Type(self.shape, self.dtype)).strides
 
     @property
+    def has_rows(self) -> bool:
+        """Whether the last axis is contiguous."""
+        return self.strides[-1] == 1 or self.shape[-1] == 1
+
+    @property
     def covers_storage(self) -> bool:
         return self.storage is not None and self.footprint * self.dtype.itemsize == self.storage.nbytes
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tabane import ir
-from tabane.compiler.routines import Routine
+from tabane.compiler.routines import Routine, part_count
 from tabane.ir import Node
 from tabane.ir.lengths import typical
 from tabane.ir.types import Array, Type
@@ -105,8 +105,8 @@ def forward(x: Node, w: Node, windows: Windows) -> Node:
 def to_weights(x: Node, y: Node, windows: Windows) -> Node:
     (*lead, examples), inputs, outputs = x.shape[: -len(windows) - 1], x.shape[-1], y.shape[-1]
     points, width = POINTS ** len(windows), _whole_vectors(outputs)
-    most = min(typical(examples) * tiles_of(windows) // 96, _SUMMED_ELEMENTS // (points * inputs * width), 32)
-    sums = weights(x, y, windows=windows, parts=1 << max(most, 1).bit_length() - 1)
+    parts = part_count(typical(examples) * tiles_of(windows) // 96, _SUMMED_ELEMENTS // (points * inputs * width))
+    sums = weights(x, y, windows=windows, parts=parts)
     total = ir.reduce_sum(sums, axes=(len(lead),)).reshape(*lead, points, inputs * width)
     found = ir.tabulated(_from_taps(len(windows)).T, x.dtype) @ total
     return framed(found.reshape(*lead, *taps_of(windows), inputs, width), len(lead) + len(windows) + 1, 0, outputs)

@@ -1,4 +1,4 @@
-"""The packed form of work that crosses an example's rows: totals, slices, indexing, attention and scan."""
+"""The packed form of work across an example's rows: totals, slices, indexing, convolution, attention and scans."""
 
 from __future__ import annotations
 
@@ -179,6 +179,46 @@ def _attention(packer: Packer, node: Node) -> Results:
     return [Rows.from_plain(ir.moveaxis(x, axis, 0), q.segments, axis) for x in found]
 
 
+def _convolution(packer: Packer, node: Node) -> Results:
+    """Along the one spatial axis: each row's patch is gathered, and the product is then row by row."""
+    (x, w), (window, *others), axis = node.operands, node.params["windows"], node.ndim - 2
+    if others or w not in packer.shared:
+        raise Unpackable("only a convolution in one dimension, with shared weights, is packed")
+    source, segments = _as_rows(packer, x, axis), packer.segments_of(window.steps)
+    shape, (*lead, examples, _, inputs) = (segments.total, window.taps), x.shape
+    places = ir.positions(shape, 1) * window.dilation - window.before
+    places = places + like(segments.table("positions"), places) * window.stride
+    first, count = (like(segments.per_row(source.segments.table(name)), places) for name in ("offsets", "lengths"))
+    inside = (places >= 0) & (places < count)
+    patches = ir.gather(source.plain, first + ir.where(inside, places, 0))
+    patches = ir.where(inside.reshape(*shape, *(1,) * (x.ndim - 1)), patches, 0)
+    rows = ir.merged_into(ir.moveaxis(patches, 1, patches.ndim - 2), len(lead))
+    depth, precision = window.taps * inputs, {key: x for key, x in node.params.items() if key == "precision"}
+    y = ir.matmul(
+        rows.reshape(*rows.shape[:-2], depth), packer.shared[w].reshape(*lead, depth, w.shape[-1]), **precision
+    )
+    return [Rows.from_plain(ir.split_from(y, len(lead), segments.total, examples), segments, axis)]
+
+
+def _selective_scan(packer: Packer, node: Node) -> Results:
+    """The recurrence alone is padded, with steps of 0, which leave the state as it is."""
+    axis = node.ndim - 2
+    segments = _as_rows(packer, node.operands[0], axis).segments
+    places = ir.positions((packer.examples, segments.longest), 1)
+    inside = places < like(segments.table("lengths"), places)
+    index = like(segments.table("offsets"), places) + ir.where(inside, places, 0)
+
+    def padded(x: Node) -> Node:
+        rows = ir.gather(Rows(packer.rows(x, segments, axis), segments, axis).plain, index)
+        return ir.moveaxis(ir.where(inside.reshape(*inside.shape, *(1,) * (x.ndim - 1)), rows, 0), 1, axis + 1)
+
+    inputs, steps, rates, writes, reads, first = node.operands
+    rates, first = packer.per_example(rates), packer.per_example(first)
+    y, last = ir.selective_scan(padded(inputs), padded(steps), rates, padded(writes), padded(reads), first).results
+    rows = ir.gather(ir.moveaxis(y, axis + 1, 1), segments.table("examples"), segments.table("positions"))
+    return [Rows.from_plain(rows, segments, axis), last]
+
+
 def _reordered(x: Node, order: Node) -> Node:
     """`x[order]`, taken before a product that makes the rows wider."""
     if x.primitive is ir.reshape and x.operands[0].shape[0] == x.shape[0]:
@@ -220,6 +260,8 @@ _RULES: dict[ir.Primitive | None, Callable[[Packer, Node], Results]] = {
     ir.gather: _gather,
     ir.scatter: _scatter,
     ir.attention: _attention,
+    ir.convolution: _convolution,
+    ir.selective_scan: _selective_scan,
     scan: _scan,
 }
 

@@ -76,12 +76,12 @@ class Segments:
         self.number, self.own_length, self._inputs = number, own_length, inputs
         self.examples = examples
         self.total = length(1 + 2 * number, examples * _ROWS_PER_EXAMPLE)
-        self._longest = length(2 + 2 * number, _ROWS_PER_EXAMPLE)
+        self.longest = length(2 + 2 * number, _ROWS_PER_EXAMPLE)
 
     def table(self, name: str) -> Node:
         """The input that holds this attribute of Tables."""
         sizes = dict.fromkeys(("lengths", "offsets", "longest_first", "ranks"), self.examples)
-        sizes |= {"starts": self.examples + 1, "counts": self._longest}
+        sizes |= {"starts": self.examples + 1, "counts": self.longest}
         type = Type((sizes.get(name, self.total),), int64)
         return self._inputs.setdefault((self.number, name), ir.placeholder(type))
 

@@ -69,6 +69,7 @@ class _Form(NamedTuple):
 
 class _Plan(NamedTuple):
     multiply: Any
+    dots: Any
     copy: Any
     convert: Any
     gather: Any
@@ -91,7 +92,7 @@ class _Plan(NamedTuple):
     column_block: Any
     depth_block: Any
     packs: Any
-    stride_in_place: Any  # for `multiply`, if the right operand is not packed
+    takes_dots: Any
 
 
 def _part(plan: _Plan, part: Value) -> tuple[Value, Value]:
@@ -132,7 +133,8 @@ def generate_product(form: _Form) -> None:
         down, across = ceil_divide(plan.rows, plan.row_block), ceil_divide(plan.columns, plan.column_block)
         width = round_up(plan.column_block, panel)
         packed, sums = space.matrix(plan.depth_block, width).start, space.matrix(plan.row_block, width)
-        left, packs = _Left(form, plan, rest, space), plan.packs.differs(0)
+        left, packs, dots = _Left(form, plan, rest, space), plan.packs.differs(0), plan.takes_dots.differs(0)
+        stride_in_place = where(dots, plan.right_column_stride, plan.right_depth_stride)
         for task in loop(first, last):
             block, top = task // down, task % down * plan.row_block
             matrix, start = block // across, block % across * plan.column_block
@@ -158,8 +160,8 @@ def generate_product(form: _Form) -> None:
                     strip, a = sums.at(where(in_stages, row, 0)), left.strip(left_offset, top + row, height, k, depth)
                     for column, count in blocks(0, columns, panel):
                         b = Pointer.either(packs, packed + column * steps, right.place(k, start + column))
-                        operands = *a, b, where(packs, panel, plan.stride_in_place)
-                        run(plan.multiply, strip.start + column, width, *operands, height, count, steps, k - first_k)
+                        operands = *a, b, where(packs, panel, stride_in_place), height, count, where(dots, depth, steps)
+                        run(where(dots, plan.dots, plan.multiply), strip.start + column, width, *operands, k - first_k)
                     with when((k + depth).equals(last_k)):
                         bounds = top + row, top + row + height, start, start + columns
                         run(plan.body, rest + plan.body_words, matrix, *bounds, 0, 0, strip.start, width)
@@ -202,18 +204,10 @@ def _blocks(kernel: Loop, product: Product, form: _Form, panel: int, threads: in
     return _Blocks(strip, row_block, column_block, depth_block)
 
 
-def _takes_dots(product: Product, rows: int, lanes: int) -> bool:
-    """Whether there are so few rows that each weight is best read once, where it lies."""
-    left, right = product.left, product.right
-    each = right.shape[0] if product.cut is Cut.ROWS else 1
-    has_rows = not product.sums_pixels if product.windows else left.strides[-1] == 1
-    return (
-        is_fixed(rows)
-        and rows <= _FEWEST_ROWS * each
-        and has_rows
-        and right.strides[-2] == 1
-        and right.shape[-2] >= lanes
-    )
+def _suits_dots(product: Product, lanes: int) -> bool:
+    """Whether both operands are contiguous in depth, so that for a few rows each weight is best read where it lies."""
+    has_rows = not product.sums_pixels if product.windows else product.left.strides[-1] == 1
+    return has_rows and product.right.strides[-2] == 1 and product.right.shape[-2] >= lanes
 
 
 def _form(product: Product, paired: bool) -> _Form:
@@ -228,8 +222,9 @@ def product_launch(kernel: Loop, target: Target, threads: int) -> Launch:
     product, body, (rows, columns) = kernel.product, body_of(kernel), kernel.shape[-2:]
     left, right, dtype, precision = product.left, product.right, product.dtype, product.precision
     depth, lanes, matrices = right.shape[-2], target.lanes(dtype), math.prod(right.shape[:-2])
-    takes_dots = _takes_dots(product, rows, lanes)
-    form = _form(product, precision is not None and target.multiplies_pairs and not takes_dots)
+    form, suits_dots = _form(product, precision is not None and target.multiplies_pairs), _suits_dots(product, lanes)
+    few = _FEWEST_ROWS * (matrices if product.cut is Cut.ROWS else 1)
+    takes_dots = suits_dots and is_fixed(rows) and rows <= few
     size = _blocks(kernel, product, form, panel := panel_vectors(target) * lanes, threads)
     is_ready = right.strides[-1] == 1 and right.dtype == dtype and precision is None and columns % lanes == 0
     packs = not (takes_dots or (is_ready and rows <= _FEW_ROWS))
@@ -237,16 +232,17 @@ def product_launch(kernel: Loop, target: Target, threads: int) -> Launch:
     part_numbers = View(None, int64, right.shape, (int(product.cut is not None), *(0,) * len(right.shape)))
     lead = leading_axes(right.shape, [left, right, part_numbers])
     patches = patch_words(left, product.windows) if product.windows else []
-    routines: list[Word] = [
-        dots_code(dtype, right.dtype, precision) if takes_dots else multiply_code(dtype, form.paired),
-        copy_code(dtype, right.dtype, precision, 0 if form.paired else None) if packs else 0,
+    routines: list[Word] = [  # with those that only another batch size needs, which then compiles nothing
+        multiply_code(dtype, form.paired),
+        dots_code(dtype, right.dtype, precision, form.paired) if suits_dots else 0,
+        copy_code(dtype, right.dtype, precision, 0 if form.paired else None),
         copy_code(dtype, left.dtype, precision, 1 - form.by_columns if form.paired else None) if form.converts else 0,
         patches_code(dtype, len(product.windows)) if product.windows else 0,
         body.code,
     ]
     words = [*routines, len(lead) + len(patches), len(lead), *view_words(left), *view_words(right)]
     words += [rows, columns, depth, right.shape[0], product.starts or 0, *size]
-    words += [int(packs), right.strides[-1 if takes_dots else -2]]
+    words += [int(packs), int(takes_dots)]
     staged = (form.gathers + form.converts) * (size.strip + 2 * _SLACK) * (size.depth + 2 * _SLACK)
     results = 1 if product.cut is Cut.ROWS else matrices
     terms = vector_count(depth, 2) * (matrices // right.shape[0] if product.cut else matrices)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from tabane.devices.cpu.instructions import add_pair_products, fold_lanes, widen
+from tabane.devices.cpu.instructions import add_pair_products, fold_lanes, paired, widen
 from tabane.devices.cpu.language import (
     Pointer,
     Value,
     Variable,
     blocks,
     constant,
+    first_lanes,
     function,
     loop,
     multiply_add,
@@ -30,14 +31,14 @@ def panel_vectors(target: Target) -> int:
     return target.registers // 8
 
 
-def multiply_code(dtype: DType, paired: bool = False) -> Code:
-    """If `paired`, each element of the operands holds two bfloat16 numbers that are neighbours in depth."""
-    return Code("multiply", generate_tile, (dtype, paired))
+def multiply_code(dtype: DType, in_pairs: bool = False) -> Code:
+    """With `in_pairs`, each element of the operands holds two bfloat16 numbers that are neighbours in depth."""
+    return Code("multiply", generate_tile, (dtype, in_pairs))
 
 
-def generate_tile(dtype: DType, paired: bool) -> None:
+def generate_tile(dtype: DType, in_pairs: bool) -> None:
     lanes, widest = target().lanes(dtype), panel_vectors(target())
-    accumulated = add_pair_products if paired else multiply_add
+    accumulated = add_pair_products if in_pairs else multiply_add
 
     @function
     def multiply(
@@ -82,12 +83,12 @@ def generate_tile(dtype: DType, paired: bool) -> None:
                             row.value += height
 
 
-def dots_code(dtype: DType, stored: DType, precision: DType | None) -> Code:
-    return Code("dots", generate_dots, (dtype, stored, precision))
+def dots_code(dtype: DType, stored: DType, precision: DType | None, in_pairs: bool) -> Code:
+    return Code("dots", generate_dots, (dtype, stored, precision, in_pairs))
 
 
-def generate_dots(dtype: DType, stored: DType, precision: DType | None) -> None:
-    lanes = target().lanes(dtype)
+def generate_dots(dtype: DType, stored: DType, precision: DType | None, in_pairs: bool) -> None:
+    lanes, accumulated = target().lanes(dtype), add_pair_products if in_pairs else multiply_add
 
     @function
     def dots(
@@ -103,28 +104,31 @@ def generate_dots(dtype: DType, stored: DType, precision: DType | None) -> None:
         depth: Value,
         accumulate: Value,
     ) -> None:
-        """As `multiply`, for operands that are both contiguous in depth. `right` is `stored` in its own dtype."""
+        """As `multiply`, for operands that are contiguous in depth. `right` and `depth` are never in pairs."""
         out, left, right = out.to(dtype), left.to(dtype), right.to(stored)
 
         def tile(row: Value, column: Value, height: int) -> None:
             lines = [right + smaller(column + c, columns - 1) * column_stride for c in range(_DOT_COLUMNS)]
             sums = [[Variable(constant(0, dtype, lanes)) for _ in lines] for _ in range(height)]
-            for k, _, mask in spans(0, depth, lanes):
-                weights = [widen((line + k).load(lanes, mask), dtype, precision) for line in lines]
+            for k, count, mask in spans(0, depth, lanes << in_pairs):
+                found = [(line + k).load(count, mask) for line in lines]
+                weights = [paired(x) if in_pairs else widen(x, dtype, precision) for x in found]
                 for line in lines if mask is None else ():
                     (line + k + 2 * _DOT_COLUMNS * column_stride).prefetch()
+                if mask is not None:
+                    mask = first_lanes((depth - k + in_pairs) >> int(in_pairs), lanes)
                 for r, totals in enumerate(sums):
-                    factor = (left + (row + r) * row_stride + k).load(lanes, mask)
+                    factor = (left + (row + r) * row_stride + (k >> int(in_pairs))).load(lanes, mask)
                     for total, weight in zip(totals, weights):
-                        total.value = multiply_add(factor, weight, total.value)
+                        total.value = accumulated(factor, weight, total.value)
             for r, totals in enumerate(sums):
                 corner = out + (row + r) * out_stride + column
-                found = Variable(constant(0, dtype, _DOT_COLUMNS))
+                results = Variable(constant(0, dtype, _DOT_COLUMNS))
                 for c, total in enumerate(totals):
-                    found.value = found.value.with_lane(c, fold_lanes("add", total.value).lane(0))
+                    results.value = results.value.with_lane(c, fold_lanes("add", total.value).lane(0))
                 with when(accumulate.differs(0)):
-                    found.value += corner.load(_DOT_COLUMNS)
-                corner.store(found.value)
+                    results.value += corner.load(_DOT_COLUMNS)
+                corner.store(results.value)
 
         for column in loop(0, columns, _DOT_COLUMNS):
             row = Variable(0)
