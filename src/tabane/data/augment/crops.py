@@ -17,6 +17,7 @@ from tabane.data.augment.arguments import (
     positive_bounds,
 )
 from tabane.data.augment.geometry import crop, resized_crop
+from tabane.data.augment.pixels import grid, take_clamped
 from tabane.data.augment.transform import Transform
 from tabane.ir.errors import ShapeError
 from tabane.nn.functional.arguments import check_probability
@@ -40,7 +41,9 @@ class _RandomFlip(Transform):
 
 @compile
 def _random_flip(images: Tensor, p: float, axis: int) -> Tensor:
-    return ops.where(draws.uniform(images) < p, ops.flip(images, axis), images)
+    # One read for each pixel. Choosing between the image and its mirror would do the work before this one twice.
+    places = grid(images)[axis - 2]
+    return take_clamped(images, ops.where(draws.uniform(images) < p, images.shape[axis] - 1 - places, places), axis)
 
 
 class RandomHorizontalFlip(_RandomFlip):

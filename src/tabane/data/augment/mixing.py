@@ -59,7 +59,7 @@ def _partners(x: Tensor) -> Tensor:
 
 @compile
 def _blend(x: Tensor, share: Tensor) -> Tensor:
-    return wide(x) + (wide(_partners(x)) - wide(x)) * share
+    return wide(_partners(x)) * share + wide(x) * (1 - share)
 
 
 class MixUp(_Mixing):

@@ -23,12 +23,13 @@ class _Controller(nn.Module):
         super().__init__()
         options = (len(space.operations), _PROBABILITIES, _MAGNITUDES)
         self.space, self.cell = space, nn.LSTMCell(_EMBEDDING, _WIDTH)
+        self.start = nn.Parameter(random.normal(_EMBEDDING))
         self.heads = nn.ModuleList(nn.Linear(_WIDTH, count) for count in options)
         self.embeddings = nn.ModuleList(nn.Embedding(count, _EMBEDDING) for count in options)
 
     def forward(self, count: int) -> tuple[list[Policy], Tensor, Tensor]:
         """`count` policies, with each one's log-probability and the entropy of its decisions."""
-        x, state = ops.zeros((count, _EMBEDDING)), None
+        x, state = ops.broadcast_to(self.start, (count, _EMBEDDING)), None
         log_probability, entropy, decisions = ops.zeros(count), ops.zeros(count), []
         for _ in range(self.space.size):
             for head, embedding in zip(self.heads, self.embeddings):
