@@ -3,7 +3,7 @@
     python loading.py [--peers-python PYTHON] [--seconds 1.5]
 
 Both read uint8 arrays in memory, and give computed float32 batches with soft labels. PyTorch needs torchvision, and is
-measured at each of several worker counts. Tabane mixes in uint8 and then converts; torchvision mixes only floats.
+measured at each of several worker counts.
 """
 
 import argparse
@@ -46,8 +46,8 @@ def on_tabane(case: Case, workers: int) -> Iterator[Any]:
         [
             augment.RandomCrop(case.crop, case.padding),
             augment.RandomHorizontalFlip(),
-            augment.MixUp(num_classes=CLASSES),
             augment.ToDtype(tb.float32, scale=True),
+            augment.MixUp(num_classes=CLASSES),
         ]
     )
     loader = DataLoader(Arrays(*arrays(case)), case.batch, shuffle=True, num_workers=workers, transform=transform)

@@ -24,14 +24,31 @@ from tabane.devices.cpu.language import (
     loop,
     spans,
     target,
+    when,
     where,
 )
 from tabane.devices.cpu.launches import Code, Word, leading_axes, leading_offsets, round_up, view_words
-from tabane.ir.types import DType, float32, int64
+from tabane.ir.types import DType, bool_, float32, int64
 
 _CHUNK = 1024  # a row's total is a total of such chunks, which bounds its rounding error
 _WIDEST = 8  # bytes
 _LONG_CHAIN = 12  # instructions
+
+
+def _gathered(memory: Pointer, positions: Value, mask: Value | None) -> Value:
+    """A gather, which is one load where the positions turn out to be neighbours, as in a crop or a flip."""
+    lanes, first = positions.lanes, positions.lane(0)
+    found, is_pending = Variable(constant(0, memory.dtype, lanes)), constant(True, bool_)
+    for step in (1, -1):
+        strays = positions.differs(lane_numbers(lanes, int64) * step + first)
+        is_run, order = ~(strays if mask is None else strays & mask).any(), range(lanes)[::step]
+        with when(is_run):
+            start = memory + (first - (lanes - 1) * (step < 0))
+            found.value = start.load(lanes, None if mask is None else mask.shuffled(order)).shuffled(order)
+        is_pending &= ~is_run
+    with when(is_pending):
+        found.value = memory.gather(positions, mask)
+    return found.value
 
 
 class _Cursor:
@@ -57,7 +74,10 @@ class _Cursor:
             position += lane_numbers(span.lanes, int64)
         if not self.in_memory:
             return position + self.start
-        return memory.gather(position, span.mask) if span and position.lanes else memory[position]
+        if not (span and position.lanes):
+            return memory[position]
+        is_costly = isinstance(shift, Value) or dtype.itemsize < 4  # no instruction gathers single bytes
+        return _gathered(memory, position, span.mask) if is_costly else memory.gather(position, span.mask)
 
     def store(self, value: Value, row: Value | None, span: Span | None) -> None:
         memory, position = Pointer.at(self.start, value.dtype), self._position(row, span)
