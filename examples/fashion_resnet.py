@@ -9,38 +9,27 @@ The rate rises and falls once (Smith and Topin, 2019), which gets far in a few e
 """
 
 import argparse
-import gzip
 import sys
-import zlib
 from pathlib import Path
 
 import numpy as np
 
 import tabane as tb
-from tabane import models, optim
+from tabane import data, models, optim
 from tabane.nn import functional as F
 
 SHIFT = 1  # the most pixels that a training image is moved by
 WARM_UP = 0.25  # the share of the steps in which the rate rises
 
 
-def read_idx(path, rank):
-    """IDX: two zero bytes, 8 for unsigned bytes, the rank, each axis's size as a big-endian word, and the values."""
-    try:
-        raw = gzip.decompress(path.read_bytes())
-        if raw[:4] != bytes([0, 0, 8, rank]):
-            raise ValueError(f"it is not an IDX file of bytes with rank {rank}")
-        return np.frombuffer(raw, np.uint8, offset=4 + 4 * rank).reshape(np.frombuffer(raw, ">u4", rank, offset=4))
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        sys.exit(f"cannot read {path}: {error}. Give the folder of Fashion-MNIST's files; see --help.")
-
-
 def read_split(folder, name):
     """Images (count, height, width) from 0 to 1, and their labels."""
-    images = read_idx(folder / f"{name}-images-idx3-ubyte.gz", 3)
-    labels = read_idx(folder / f"{name}-labels-idx1-ubyte.gz", 1)
-    if not 0 < len(images) == len(labels):
-        sys.exit(f"{folder} has {len(images)} {name} images and {len(labels)} labels.")
+    try:
+        images, labels = (data.read_idx(folder / f"{name}-{part}-ubyte.gz") for part in ("images-idx3", "labels-idx1"))
+    except (OSError, tb.FormatError) as error:
+        sys.exit(f"{error}\nGive the folder of Fashion-MNIST's files; see --help.")
+    if images.ndim != 3 or not images.size or labels.shape != images.shape[:1]:
+        sys.exit(f"{folder} has {name} images of shape {images.shape} and labels of shape {labels.shape}.")
     return images.astype(np.float32) / 255, labels.astype(np.int64)
 
 

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Never
 
-from tabane.models.hub import from_extra
+from tabane.data.extras import from_extra
 
 
 def render(template: str, variables: Mapping[str, Any], source: str) -> str:
-    jinja = from_extra("jinja2")
+    jinja = from_extra("jinja2", "hub")
     try:
         text: str = _compiled(template).render(variables)
     except (jinja.TemplateError, TypeError) as error:

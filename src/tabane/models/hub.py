@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import glob
-import importlib
 import os
 import re
 from functools import partialmethod
 from pathlib import Path
-from typing import Any
+
+from tabane.data.extras import from_extra
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-
-
-def from_extra(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"this needs {error.name}; run: pip install 'tabane[hub]'", name=error.name) from None
 
 
 class Source:
@@ -38,7 +31,7 @@ class Source:
         return {name: folder / name for name in names if (folder / name).is_file()}
 
     def _download(self, names: tuple[str, ...]) -> Path:
-        hub, utils = from_extra("huggingface_hub"), from_extra("huggingface_hub.utils")
+        hub, utils = from_extra("huggingface_hub", "hub"), from_extra("huggingface_hub.utils", "hub")
         patterns = list(map(glob.escape, names))
         # A progress bar shows only after a second, so that files from the cache print nothing.
         bar = type("LateBar", (utils.tqdm,), {"__init__": partialmethod(utils.tqdm.__init__, delay=1)})

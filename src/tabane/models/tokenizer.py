@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tabane.data.extras import from_extra
 from tabane.data.text import read_text
 from tabane.models.chat_template import render
-from tabane.models.hub import Source, from_extra
+from tabane.models.hub import Source
 from tabane.models.hub_fields import HubFields, read_json
 from tabane.models.weight_files import CONFIG, write_settings
 from tabane.tensors.serialization import FormatError, replacing
@@ -46,7 +47,7 @@ class Tokenizer:
         self.name = name
         self._settings = {x: read_json(files[x]) for x in (_SETTINGS, _SPECIAL, _GENERATION) if x in files}
         self._source = read_text(files[_PIPELINE])
-        library = from_extra("tokenizers")
+        library = from_extra("tokenizers", "hub")
         try:
             self._pipeline = library.Tokenizer.from_str(self._source)
         except Exception as error:  # the library raises no narrower class
