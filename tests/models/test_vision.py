@@ -74,12 +74,44 @@ def test_sizes_are_the_published_ones(build, count):
     assert sum(parameter.size for parameter in build().parameters()) == count
 
 
-def test_stochastic_depth_drops_whole_images_and_only_in_training():
-    model = models.ResNet(dataclasses.replace(RESNET, stochastic_depth=0.5))
-    nn.init.ones_(model.layer2[0].bn2.weight)
-    images = np.repeat(stripes(1, 8)[0], 32, axis=0)
-    assert len(np.unique(model(images).numpy().round(4), axis=0)) == 2
-    assert len(np.unique(model.eval()(images).numpy().round(4), axis=0)) == 1
+@pytest.mark.parametrize("name", TINY)
+def test_single_images_train_alike_with_and_without_automatic_batching(name):
+    cls, config, size = TINY[name]
+    images, labels = stripes(3, 64 if name == "efficientnet" else size)  # batch norm needs several pixels to the end
+    found = []
+    for automatic in (True, False):
+        tb.seed(0)
+        with tb.device("reference"), tb.autobatch(automatic), tb.default_dtype("float64"):
+            model = cls(config)
+            tb.stack([F.cross_entropy(model(x), label) for x, label in zip(images, labels)]).sum().backward()
+            results = [*(x.grad for x in model.parameters()), *(x.detach() for x in model.buffers())]
+            tb.eval(results)
+            found.append(np.concatenate([x.numpy().ravel() for x in results]))
+    np.testing.assert_allclose(*found, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda model, images: model(images),
+        lambda model, images: model(tb.batched(images)),
+        lambda model, images: tb.stack([model(image) for image in images]),
+        lambda model, images: model(tb.batched(images[None])).unbatched()[0],
+    ],
+    ids=["stacked", "hidden", "single", "both"],
+)
+def test_stochastic_depth_drops_whole_images_and_only_in_training(run):
+    with tb.device("reference"):
+        model = models.ResNet(dataclasses.replace(RESNET, stochastic_depth=0.5))
+        nn.init.ones_(model.layer2[0].bn2.weight)
+        images = np.repeat(stripes(1, 8)[0], 16, axis=0)
+        assert len(np.unique(run(model, images).numpy().round(4), axis=0)) == 2
+        assert len(np.unique(run(model.eval(), images).numpy().round(4), axis=0)) == 1
+
+
+def test_arrays_go_to_the_models_device():
+    model = models.ViT(VIT).to("reference")
+    assert model(stripes(1, 8)[0]).device == model.classifier.weight.device
 
 
 def test_a_preset_is_saved_in_timms_form(tmp_path):

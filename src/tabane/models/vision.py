@@ -10,7 +10,7 @@ import tabane as tb
 from tabane import Tensor, nn
 from tabane.ir.types import FLOATS
 from tabane.models.model import Model
-from tabane.nn import functional as F
+from tabane.nn.functional.layers import dropped
 
 _LABEL_NOTES = ("id2label", "label2id", "_num_labels", "label_names", "label_descriptions")
 
@@ -25,7 +25,8 @@ class ImageClassifier(Model):
         raise NotImplementedError
 
     def forward(self, images: Any) -> Tensor:
-        x, name, channels = tb.asarray(images), type(self).__name__, self.config.channels
+        head, name, channels = getattr(self, self.head_name), type(self).__name__, self.config.channels
+        x = tb.asarray(images, device=head.weight.device)
         if x.ndim not in (3, 4) or x.shape[-3] != channels:
             raise tb.ShapeError(
                 f"this {name} needs images ({channels}, height, width), or a batch of them, got {x.shape}; "
@@ -33,7 +34,6 @@ class ImageClassifier(Model):
             )
         if x.dtype not in FLOATS:
             raise tb.DTypeError(f"{name} needs float images, got {x.dtype}; scale and center them as in training.")
-        head = getattr(self, self.head_name)
         logits: Tensor = head(self.features(x.astype(head.weight.dtype)))
         return logits
 
@@ -72,5 +72,7 @@ def convolution(inputs: int, outputs: int, size: int, stride: int = 1, groups: i
 
 
 def drop_path(branch: Tensor, rate: float, training: bool) -> Tensor:
-    """Stochastic depth: each image keeps a residual branch or loses all of it."""
-    return F.stochastic_depth(branch, rate, "row" if branch.ndim == 4 else "batch", training) if rate else branch
+    """Stochastic depth: each image keeps a residual branch or loses all of it, however the images are batched."""
+    if not (training and rate):
+        return branch
+    return dropped(branch, tb.random.bernoulli((*branch.shape[:-3], 1, 1, 1), rate, like=branch), rate)
