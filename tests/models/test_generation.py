@@ -80,12 +80,25 @@ def test_greedy_generation_matches_a_plain_loop(llama, options):
 def test_several_prompts_give_what_each_gives_alone(name):
     with tb.device("reference"):
         model, prompts = tiny(name), [TEXT[:1], TEXT[3:24], TEXT[30:32]]
-        alone = [generate(model, prompt, 40, temperature=0) for prompt in prompts]  # one cache serves all three
-        assert generate(model, prompts, 40, temperature=0) == alone
+        options = {"temperature": 0, "forget": True}
+        alone = [generate(model, prompt, 40, **options) for prompt in prompts]  # one cache serves all three
+        assert generate(model, prompts, 40, **options) == alone
         end = alone[0][3]
         ended = [tokens[: [*tokens, end].index(end)] for tokens in alone]
-        assert generate(model, prompts, 40, temperature=0, end_ids=[end]) == ended
+        assert generate(model, prompts, 40, **options, end_ids=end) == ended
     assert [len(tokens) for tokens in alone] == [40] * 3
+
+
+def test_the_longest_count_that_is_allowed_forgets_nothing(llama):
+    tokens, expected = TEXT[:30], uncached("llama")
+    for _ in range(3):
+        tokens = [*tokens, expected(tokens).argmax()]
+    assert generate(llama, TEXT[:30], 3, temperature=0) == tokens[30:]
+
+
+def test_a_hidden_batch_is_several_prompts(llama):
+    prompts = [[1, 2, 3], [4, 5, 6]]
+    assert generate(llama, tb.batched(prompts), 3, temperature=0) == generate(llama, prompts, 3, temperature=0)
 
 
 def test_streams_of_one_model_do_not_disturb_each_other(llama):
@@ -206,7 +219,7 @@ def test_messages_pass_the_chat_template_and_the_reply_ends_at_its_token(tokeniz
     monkeypatch.setattr(Sampler, "choose", lambda *_: next(reply))
     monkeypatch.setattr(Decoder, "__init__", lambda *given: prompts.extend(given[2]) or start(*given))
     with tb.device("reference"):
-        assert generate(tiny("llama", 258), [{"role": "user", "content": "Hi"}], 20, tokenizer=tokenizer) == "Hé"
+        assert generate(tiny("llama", 258), [{"role": "user", "content": "Hi"}], 9, tokenizer=tokenizer) == "Hé"
     assert prompts == [tokenizer.encode("user: Hi\nassistant:")]
 
 
@@ -215,6 +228,7 @@ def test_messages_pass_the_chat_template_and_the_reply_ends_at_its_token(tokeniz
     [
         ({"prompt": []}, "prompt is empty"),
         ({"prompt": [[1], [1] * 33]}, "prompt 1 has 33 tokens, past the model's context of 32"),
+        ({"prompt": [[1], [1] * 30], "count": 4}, "30 tokens and 4 more .* context of 32; ask for at most 3"),
         ({"prompt": [11]}, "id 11"),
         ({"prompt": [1.5]}, "integer ids"),
         ({"prompt": "a"}, "tokenizer="),
@@ -225,6 +239,8 @@ def test_messages_pass_the_chat_template_and_the_reply_ends_at_its_token(tokeniz
         ({"top_p": 0}, "top_p"),
         ({"stop": "a"}, "tokenizer="),
         ({"stop": [""], "tokenizer": LETTERS}, "not empty"),
+        ({"end_ids": [11]}, "end_ids .* vocabulary of 11"),
+        ({"end_ids": "a"}, "use stop"),
         ({"source": [1]}, "encoder"),
     ],
 )

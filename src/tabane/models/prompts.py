@@ -13,13 +13,13 @@ from tabane.models.language import LanguageConfig
 from tabane.models.tokenizer import Tokenizer
 
 
-def _listed(x: Any) -> Any:
+def as_list(x: Any) -> Any:
     return x.tolist() if isinstance(x, Tensor | np.ndarray) else list(x) if isinstance(x, tuple | range) else x
 
 
 def is_several(given: Any) -> bool:
-    items = _listed(given)
-    return isinstance(items, list) and bool(items) and isinstance(_listed(items[0]), str | list)
+    items = as_list(given)
+    return isinstance(items, list) and bool(items) and isinstance(as_list(items[0]), str | list)
 
 
 def tokens_of(
@@ -28,15 +28,15 @@ def tokens_of(
     """The ids of each prompt, which are known to fit the model."""
     if not is_several(given):
         return [_checked(f"the {what}", _encoded(given, tokenizer), config)]
-    return [_checked(f"{what} {i}", _encoded(each, tokenizer), config) for i, each in enumerate(_listed(given))]
+    return [_checked(f"{what} {i}", _encoded(each, tokenizer), config) for i, each in enumerate(as_list(given))]
 
 
 def _encoded(prompt: Any, tokenizer: Tokenizer | Vocabulary | None) -> Any:
-    prompt = _listed(prompt)
+    prompt = as_list(prompt)
     if isinstance(prompt, str):
         if tokenizer is None:
             raise ValueError("generate needs tokenizer= to read text; see load_tokenizer.")
-        return _listed(tokenizer.encode(prompt))
+        return as_list(tokenizer.encode(prompt))
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
         if not isinstance(tokenizer, Tokenizer):
             raise ValueError("chat messages need a pretrained model's tokenizer, with its chat template.")
