@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from peers import from_timm, from_transformers, images, logits_of
 
 import tabane as tb
@@ -28,6 +29,9 @@ def test_logits(name, agree, tmp_path):
     x = np.array([models.load_tokenizer(name).encode(TEXT)]) if name in (GPT2, SMOL) else images(1, 224)
     model, expected = models.from_pretrained(name), logits_of(load(name), x)
     agree("logits", model(x), expected)
+    tensors = tb.load(hf_hub_download(name, "model.safetensors"))
+    assert all(key.endswith(".attn.bias") for key in tensors.keys() - model.state_dict().keys())
+    model.load_state_dict(tensors)
     model.save_pretrained(tmp_path, max_shard_bytes=200 * 10**6)
     agree("the peer's logits from our files", logits_of(load(tmp_path), x), expected)
 

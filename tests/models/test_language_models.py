@@ -6,7 +6,7 @@ from safetensors.numpy import load_file
 from support.language import scrambled, tiny
 
 import tabane as tb
-from tabane import models, optim
+from tabane import models, nn, optim
 from tabane.models import language
 from tabane.models.language import SIZES
 from tabane.models.pretrained import ARCHITECTURES
@@ -73,6 +73,20 @@ def test_it_is_causal_and_the_batch_axis_is_optional(name):
 
 
 @EVERY_MODEL
+def test_examples_of_different_lengths_batch_by_themselves(name):
+    with tb.device("reference"):
+        model, rows, found = tiny(name), [IDS[0, :6], IDS[1, :6], IDS[0, 6:10]], []
+        for automatic in (True, False):
+            with tb.autobatch(automatic):
+                model.zero_grad()
+                tb.stack([model.loss(row[:-1], row[1:]) for row in rows]).sum().backward()
+                gradients = [x.grad for x in model.parameters() if x.grad is not None]
+                tb.eval(gradients)
+            found.append(np.concatenate([x.numpy().ravel() for x in gradients]))
+    np.testing.assert_allclose(*found, atol=1e-4 * np.abs(found[1]).max())
+
+
+@EVERY_MODEL
 def test_it_learns_a_pattern_that_needs_memory(name):
     cls, text = models.LANGUAGE_MODELS[name], np.resize([1, 2, 1, 3, 1, 4], (2, 21))
     model = cls(cls.config_class().preset("tiny", 11))
@@ -122,6 +136,36 @@ def test_a_saved_model_loads_with_the_same_loss(name, changes, tmp_path):
 def test_keys_are_the_hubs(name, key, shape, tmp_path):
     tiny(name).save_pretrained(tmp_path)
     assert load_file(tmp_path / "model.safetensors")[key].shape == shape
+
+
+@EVERY_MODEL
+def test_a_state_dict_has_the_checkpoints_keys_and_loads_its_tensors(name, tmp_path):
+    with tb.device("reference"):
+        model = tiny(name, **{"bias": True} if name == "gpt" else {})
+        model.save_pretrained(tmp_path)
+        saved, other = load_file(tmp_path / "model.safetensors"), type(model)(model.config)
+        assert other.load_state_dict(saved) == ([], [])
+        state = other.state_dict()
+        assert state.keys() - saved.keys() == ({"lm_head.weight"} if model.config.tied else set())
+        assert all(np.array_equal(state[key], x) for key, x in saved.items())
+        assert all(map(np.array_equal, model.state_dict().values(), state.values()))
+        stacks = {key.rpartition(".")[2] for key, _ in other.named_parameters() if key not in saved}
+        assert stacks == ({"w1", "w2", "w3"} if name in ("mixtral", "jamba") else set())
+
+
+def test_experts_load_singly_or_stacked_and_inside_another_module():
+    model, stem = nn.ModuleDict({"lm": tiny("jamba")}), "lm.model.layers.1.feed_forward."
+    weight, key = model.get_submodule(stem[:-1]).w3, stem + "experts.2.up_proj.weight"
+    before = weight.numpy()
+    missing, unexpected = model.load_state_dict({key: np.ones((48, 32))}, strict=False)
+    assert (set(missing), unexpected) == (model.state_dict().keys() - {key}, [])
+    np.testing.assert_array_equal(weight.numpy(), np.where(np.arange(4)[:, None, None] == 2, 1, before))
+    with pytest.raises(tb.ShapeError, match=rf"\(48, 32\) for '{key}'"):
+        model.load_state_dict(model.state_dict() | {key: np.ones(3)})
+    with pytest.raises(ValueError, match=r"up_proj\.weight' unexpected"):
+        model.load_state_dict(model.state_dict() | {stem + "w3": before})
+    model.load_state_dict(dict(model.named_parameters()) | {stem + "w3": before})
+    np.testing.assert_array_equal(model.state_dict(prefix="a.")["a." + key].numpy(), before[2])
 
 
 def test_both_spellings_of_the_rope_fields_agree(tmp_path):
@@ -213,6 +257,17 @@ def test_the_small_gpt_starts_as_nanogpt_does():
 def test_wrong_sizes_are_explained(name, changes, message):
     with pytest.raises(ValueError, match=message):
         tiny(name, **changes)
+
+
+@pytest.mark.parametrize("name", ["llama", "transformer"])
+def test_the_arguments_of_transformers_are_refused_by_name(name):
+    with pytest.raises(TypeError, match=r"takes.* ids.* got attention_mask, labels"):
+        tiny(name)(IDS, attention_mask=IDS > 0, labels=IDS)
+
+
+def test_the_config_of_a_relative_is_refused():
+    with pytest.raises(TypeError, match="Llama needs a LlamaConfig, got a MistralConfig"):
+        models.Llama(models.MistralConfig.preset("tiny", 11))
 
 
 def test_ids_past_the_context_are_refused():

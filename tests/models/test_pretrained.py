@@ -152,6 +152,9 @@ def test_an_old_checkpoint_without_the_prefix_and_with_masks_loads(tmp_path):
     edit_weights(tmp_path, lambda saved: {key.removeprefix("transformer."): x for key, x in saved.items()})
     edit_weights(tmp_path, lambda saved: saved | {"h.0.attn.bias": np.tri(32, dtype=bool)})
     assert is_same(models.from_pretrained(tmp_path), model)
+    other = GPT2(model.config)
+    other.load_state_dict(load_file(tmp_path / WEIGHTS))
+    assert is_same(other, model)
 
 
 def test_a_stack_of_experts_has_a_key_for_each(tmp_path):

@@ -177,6 +177,13 @@ def test_a_failed_load_changes_nothing(spoil, error, message):
     assert values(model) == before
 
 
+@pytest.mark.parametrize("absent", ["embed.weight", "body.1.weight"])
+def test_a_tied_weight_loads_from_either_name(absent):
+    model, other = Tied(), Tied()
+    assert model.load_state_dict({key: x for key, x in other.state_dict().items() if key != absent}) == ([], [])
+    assert values(model) == values(other)
+
+
 def test_a_lenient_load_reports_the_keys():
     layer = nn.Linear(1, 1)
     keys = layer.load_state_dict({"bias": [3.0], "other": 1}, strict=False)

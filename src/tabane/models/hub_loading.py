@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from tabane.models.hub_fields import HubFields, UnsupportedError
 from tabane.models.model import Model
 from tabane.models.timm import TimmModel
 from tabane.models.weight_files import CONFIG, INDEX, WEIGHTS, Stored, contents_of, shard_names
-from tabane.models.weights import each_key, fill
+from tabane.models.weights import fill
 from tabane.tensors.serialization import FormatError
 
 # Fields that transformers may write for any architecture.
@@ -29,13 +28,7 @@ def load_model(source: Source, architectures: Mapping[str, type[Model]], dtype: 
     if CONFIG not in files:
         raise FileNotFoundError(f"{source.name} has no {CONFIG}. If it holds a LoRA adapter, use load_lora.")
     model = _build(HubFields.read(files[CONFIG]), architectures).astype(dtype)
-    stored = _stored_tensors(source, files.get(INDEX))
-    weights = model.stored_weights()
-    known = set(each_key(keys for _, names in weights for keys in names))
-    if not any(key.startswith(model.hub_prefix) for key in stored):
-        stored = {key if key in known else model.hub_prefix + key: x for key, x in stored.items()}
-    leftovers = {key for pattern in model.hub_leftovers for key in fnmatch.filter(stored, pattern)} - known
-    fill(weights, {key: x for key, x in stored.items() if key not in leftovers}, source.name)
+    fill(model.stored_weights(), model.modernized(_stored_tensors(source, files.get(INDEX))), source.name)
     return model.eval()
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tabane import nn
 from tabane.models.llama import FAMILY_NAMES
 from tabane.models.mamba import Mixer, MixerConfig, step_rank_from
-from tabane.models.mixtral import EXPERT_NAMES, ExpertsConfig, WithExperts
+from tabane.models.mixtral import EXPERT_NAMES, Experts, ExpertsConfig, WithExperts
 from tabane.models.model import HubFields
 from tabane.models.rope import Rope
 from tabane.models.sublayers import Block
@@ -35,6 +36,20 @@ class JambaConfig(ExpertsConfig, MixerConfig):
         return super()._sized(**sizes) | {"attention_period": period, "attention_offset": period // 2}
 
 
+class JambaExperts(Experts):
+    """Jamba's checkpoints call the gate a router."""
+
+    hub_names: ClassVar = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+    @property
+    def gate(self) -> nn.TopKGate:
+        return self.router
+
+    @gate.setter
+    def gate(self, gate: nn.TopKGate) -> None:
+        self.router = gate
+
+
 class Jamba(WithExperts):
     config: JambaConfig
     hub_type, hub_class, hub_rope_base = "jamba", "JambaForCausalLM", None
@@ -59,7 +74,6 @@ class Jamba(WithExperts):
         *("use_mamba_kernels", "use_mambapy", "use_associative_scan"),
     )
     hub_converted = (*WithExperts.hub_converted, "step_rank")
-    hub_experts: ClassVar = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
     last_norm = "final_layernorm"
 
     def _block(self, index: int) -> Block:
@@ -70,7 +84,7 @@ class Jamba(WithExperts):
             input_layernorm=self._norm(),
             **{"self_attn": self._attention()} if attends else {"mamba": Mixer(c, c.norm_eps)},
             pre_ff_layernorm=self._norm(),
-            feed_forward=self._experts(normalize=False) if routes else self._feed_forward(index)["mlp"],
+            feed_forward=self._experts(JambaExperts, normalize=False) if routes else self._feed_forward(index)["mlp"],
         )
 
     @classmethod
@@ -79,6 +93,3 @@ class Jamba(WithExperts):
 
     def hub_config(self) -> dict[str, Any]:
         return super().hub_config() | {"mamba_dt_rank": self.config.step_rank or "auto", "use_mamba_kernels": False}
-
-    def hub_keys(self, key: str) -> str | list[str]:
-        return super().hub_keys(key.replace(".feed_forward.gate.", ".feed_forward.router."))

@@ -99,7 +99,12 @@ class LanguageModel(Model):
         """The loss in nats without the auxiliary terms, for evaluation."""
         return self._cross_entropy(self._read(ids, **inputs)[0], targets, reduction, 0.0)
 
-    def _read(self, ids: Any) -> tuple[Tensor, Pass]:
+    def _read(self, ids: Any, **inputs: Any) -> tuple[Tensor, Pass]:
+        if inputs:
+            raise TypeError(
+                f"this {type(self).__name__} takes only ids, and got {', '.join(inputs)}. Padding at the end of a row "
+                "needs no mask. For a loss, call model.loss(ids, targets), with -100 as the padding's targets."
+            )
         ids = self._checked("ids", ids)
         run = Pass(tb.arange(ids.shape[-1], device=ids.device))
         return self.features(ids, run), run
@@ -132,7 +137,7 @@ class LanguageModel(Model):
 
     @classmethod
     def config_class(cls) -> type[LanguageConfig]:
-        found: type[LanguageConfig] = typing.get_type_hints(cls)["config"]
+        found: type[LanguageConfig] = super().config_class()
         return found
 
     @classmethod

@@ -13,8 +13,8 @@ from tabane import Tensor, nn
 from tabane.ir.types import widened
 from tabane.models.gpt2 import Conv1D
 from tabane.models.model import Model
-from tabane.models.weights import listed
 from tabane.nn import functional as F
+from tabane.nn.loading import listed
 
 _Module = TypeVar("_Module", bound=nn.Module)
 

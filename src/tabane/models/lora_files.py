@@ -18,7 +18,8 @@ from tabane.models.hub_fields import HubFields, UnsupportedError
 from tabane.models.lora import LoRALinear, adapters_of, attach, ends_with, linear_layers, new_adapters
 from tabane.models.model import Model
 from tabane.models.weight_files import contents_of, write_settings, write_tensors
-from tabane.models.weights import fill, listed
+from tabane.models.weights import fill
+from tabane.nn.loading import listed
 from tabane.tensors.variables import Variable
 
 _Module = TypeVar("_Module", bound=nn.Module)

@@ -36,6 +36,14 @@ EXPERT_NAMES = {
 
 
 class Experts(nn.MixtureOfExperts):
+    """The weights are stacked for `tb.grouped_matmul`, and a state dict has a key for each expert's."""
+
+    hub_names: ClassVar[Mapping[str, str]] = {"w1": "w1", "w2": "w2", "w3": "w3"}
+
+    def _slice_keys(self) -> Mapping[str, list[str]]:
+        experts = range(self.gate.experts)
+        return {ours: [f"experts.{i}.{theirs}.weight" for i in experts] for ours, theirs in self.hub_names.items()}
+
     def forward(self, x: Tensor, run: Pass) -> Tensor:  # type: ignore[override]
         update, routing = super().forward(x)
         run.routings.append(routing)
@@ -46,11 +54,10 @@ class WithExperts(Llama):
     """What Mixtral and Jamba share."""
 
     config: ExpertsConfig
-    hub_experts: ClassVar[Mapping[str, str]]  # the name of each stack of weights, in a checkpoint's single expert
 
-    def _experts(self, *, normalize: bool) -> Experts:
+    def _experts(self, kind: type[Experts], *, normalize: bool) -> Experts:
         c = self.config
-        layer = Experts(c.width, c.hidden, c.experts, c.top_k, normalize=normalize)
+        layer = kind(c.width, c.hidden, c.experts, c.top_k, normalize=normalize)
         for weight in layer.parameters():
             nn.init.normal_(weight, std=self._output_std if weight is layer.w2 else INITIAL_STD)
         return layer
@@ -61,12 +68,6 @@ class WithExperts(Llama):
         pooled = F.Routing(*map(tb.stack, zip(*((x.choices, x.weights, x.logits) for x in routings))))
         loss = c.balance_loss * c.top_k * F.load_balancing_loss(pooled)
         return loss + c.router_z_loss * F.router_z_loss(pooled) if c.router_z_loss else loss
-
-    def hub_keys(self, key: str) -> str | list[str]:
-        layer, _, name = key.rpartition(".")
-        if name not in self.hub_experts:
-            return key
-        return [f"{layer}.experts.{i}.{self.hub_experts[name]}.weight" for i in range(self.config.experts)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +88,6 @@ class Mixtral(WithExperts, Mistral):
     }
     hub_fixed: ClassVar = Mistral.hub_fixed | {"router_jitter_noise": [0.0]}
     hub_ignored = ("output_router_logits",)
-    hub_experts: ClassVar = {"w1": "w1", "w2": "w2", "w3": "w3"}
 
     def _feed_forward(self, index: int) -> dict[str, nn.Module]:
-        return {"block_sparse_moe": self._experts(normalize=True)}
+        return {"block_sparse_moe": self._experts(Experts, normalize=True)}

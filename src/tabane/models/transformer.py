@@ -122,7 +122,9 @@ class Transformer(LanguageModel):
         half = self.config.context // 2
         return half if length > half else 0
 
-    def _read(self, ids: Any, source: Any = None, source_lengths: Any = None) -> tuple[Tensor, Pass]:
+    def _read(self, ids: Any, source: Any = None, source_lengths: Any = None, **inputs: Any) -> tuple[Tensor, Pass]:
+        if inputs:
+            raise TypeError(f"this Transformer takes ids, source and source_lengths, and got {', '.join(inputs)}.")
         ids = self._checked("ids", ids)
         if source is None:
             if source_lengths is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -10,16 +10,12 @@ from tabane.ir.errors import ShapeError
 from tabane.ir.types import FLOATS, Array
 from tabane.models.hub_fields import UnsupportedError
 from tabane.models.weight_files import Stored
+from tabane.nn.loading import listed
 from tabane.tensors.serialization import FormatError
 from tabane.tensors.variables import Variable
 
 Keys = str | list[str]  # a weight's key, or a key for each slice of its axis 0
 _STORED_FLOATS = ("F64", "F32", "F16", "BF16")
-
-
-def listed(names: Collection[str], shown: int = 8) -> str:
-    more = f" and {len(names) - shown} more" if len(names) > shown else ""
-    return ", ".join(map(repr, list(names)[:shown])) + more
 
 
 def each_key(names: Iterable[Keys]) -> list[str]:

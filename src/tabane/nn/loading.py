@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,11 @@ from tabane.ir.types import DType, widened
 from tabane.tensors import functions as ops
 from tabane.tensors.core import Tensor, eval
 from tabane.tensors.variables import Variable
+
+
+def listed(names: Collection[str], shown: int = 8) -> str:
+    more = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(map(repr, list(names)[:shown])) + more if names else "none"
 
 
 def fitted(key: str, saved: Any, shape: tuple[int, ...], dtype: DType, like: Tensor) -> Tensor:
@@ -26,6 +31,13 @@ def fitted(key: str, saved: Any, shape: tuple[int, ...], dtype: DType, like: Ten
     return value
 
 
+def restacked(stack: Tensor, keys: list[str], saved: Mapping[str, Any]) -> Tensor:
+    """`stack`, with each slice of its axis 0 replaced if `saved` has that slice's key."""
+    return ops.stack(
+        [fitted(key, saved.get(key, old), old.shape, old.dtype, old) for key, old in zip(keys, stack, strict=True)]
+    )
+
+
 def load(variables: Mapping[str, Variable], saved: Mapping[str, Any]) -> None:
     """Assigns every Variable that has a saved value or, if one of those does not fit, none."""
     values: dict[Variable, tuple[str, Tensor]] = {}
@@ -36,7 +48,7 @@ def load(variables: Mapping[str, Variable], saved: Mapping[str, Any]) -> None:
             if first is not value and not _same(first, value):
                 raise ValueError(
                     f"load_state_dict got different values for {first_key!r} and {key!r}, which are tied; "
-                    "untie them, or drop one key and pass strict=False. Nothing was loaded."
+                    "untie them, or drop one of the keys. Nothing was loaded."
                 )
     eval(list(values.values()))  # a lazy value can still fail
     for variable, (_, value) in values.items():

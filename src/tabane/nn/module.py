@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from tabane.ir.errors import DeviceError, DTypeError
 from tabane.ir.types import FLOATS, widened
 from tabane.nn.buffer import Buffer
-from tabane.nn.loading import load
+from tabane.nn.loading import listed, load, restacked
 from tabane.runtime.device import Device
 from tabane.tensors import functions as ops
 from tabane.tensors.core import Tensor
@@ -206,28 +206,50 @@ class Module(Watched):
             prefix + path: x for path, x in self._walk() if isinstance(x, Variable) and getattr(x, "persistent", True)
         }
 
+    def _slice_keys(self) -> Mapping[str, list[str]]:
+        """For each member that state dicts hold in slices of its axis 0, the keys of those."""
+        return {}
+
+    def _sliced(self, prefix: str = "") -> dict[str, list[str]]:
+        stems = ((prefix + (path and path + "."), x) for path, x in self.named_modules(remove_duplicate=False))
+        return {
+            stem + name: [stem + key for key in keys] for stem, x in stems for name, keys in x._slice_keys().items()
+        }
+
     def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
         """The present values by dotted name, tied ones under each name. Later training does not change them."""
-        return {key: variable.detach() for key, variable in self._saved(prefix).items()}
+        state: dict[str, Tensor] = {}
+        sliced = self._sliced(prefix)
+        for name, variable in self._saved(prefix).items():
+            state |= dict(zip(sliced[name], variable.detach())) if name in sliced else {name: variable.detach()}
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Assigns tensors or NumPy arrays, converted to each member's dtype and device. If it raises, none changed.
 
-        Unless `strict`, keys may be missing or unexpected; they are returned.
+        A tied weight needs only one of its names. Unless `strict`, missing and unexpected keys are only returned.
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"load_state_dict needs a dict of tensors or arrays, got a {type(state_dict).__name__}.")
         variables = self._saved()
-        keys = IncompatibleKeys(
-            [key for key in variables if key not in state_dict], [key for key in state_dict if key not in variables]
-        )
-        if strict and any(keys):
+        # A stack also loads whole, under its name in named_parameters().
+        sliced = {name: keys for name, keys in self._sliced().items() if name not in state_dict}
+        owners = {key: x for name, x in variables.items() for key in sliced.get(name, [name])}
+        whole = {id(x) for name, x in variables.items() if all(key in state_dict for key in sliced.get(name, [name]))}
+        missing = [key for key, x in owners.items() if key not in state_dict and id(x) not in whole]
+        unexpected = [key for key in state_dict if key not in owners]
+        if strict and (missing or unexpected):
             raise ValueError(
-                f"load_state_dict needs the keys of this {type(self).__name__}: {_listed(keys.missing_keys)} missing, "
-                f"{_listed(keys.unexpected_keys)} unexpected; strict=False loads the rest. Nothing was loaded."
+                f"load_state_dict needs the keys of this {type(self).__name__}: {listed(missing)} missing, "
+                f"{listed(unexpected)} unexpected; strict=False loads the rest. Nothing was loaded."
             )
-        load(variables, state_dict)
-        return keys
+        stacks = {
+            name: restacked(variables[name].detach(), keys, state_dict)
+            for name, keys in sliced.items()
+            if any(key in state_dict for key in keys)
+        }
+        load(variables, {**state_dict, **stacks})
+        return IncompatibleKeys(missing, unexpected)
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows: by default, the public attributes that are numbers, strings or tuples."""
@@ -250,11 +272,6 @@ class Module(Watched):
 def clear_gradients(parameters: Iterable[Variable], set_to_none: bool) -> None:
     for parameter in parameters:
         parameter.grad = None if set_to_none or parameter.grad is None else ops.zeros_like(parameter.grad)
-
-
-def _listed(keys: list[str], shown: int = 8) -> str:
-    more = f" and {len(keys) - shown} more" if len(keys) > shown else ""
-    return ", ".join(map(repr, keys[:shown])) + more if keys else "none"
 
 
 def _distinct(members: list[tuple[str, _Member]], remove_duplicate: bool) -> Iterator[tuple[str, _Member]]:
