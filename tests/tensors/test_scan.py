@@ -160,3 +160,10 @@ def test_a_repeated_scan_is_not_planned_again(monkeypatch):
     gc.collect()
     monkeypatch.setattr("tabane.tensors.scan.scanned", None)
     assert run() == expected
+
+
+def test_steps_over_empty_elements():
+    init, xs = tb.tensor(2.0, requires_grad=True), tb.zeros((3, 0))
+    last, ys = tb.scan(lambda h, x: (3 * h + (h * x).sum(), h * x), init, xs)
+    (last + ys.sum()).backward()
+    assert (last.item(), ys.shape, init.grad.item()) == (54, (3, 0), 27)

@@ -99,7 +99,8 @@ def plan_memory(lowered: Lowered, convention: Convention, may_stop: Callable[[Ke
                     places[store.view.storage] = places[old]
                     del dying[old]
                     break
-        for view in kernel.writes():
+        unwritten = (view for view in kernel.reads() if not view.size)
+        for view in (*unwritten, *kernel.writes()):
             if view.storage and view.storage not in places:
                 places[view.storage] = allocate(view.storage)
         for storage in dying:
