@@ -76,7 +76,7 @@ class _Sorter:
 def _split_by_keys(q: Node, k: Node, v: Node, *rest: Node, given: tuple[str, ...], **params: Any) -> list[Node] | None:
     """A head's gradient is one task, so a few long heads are cut into more."""
     (*lead, keys, _), extras = k.shape, extras_of(rest, given)
-    if set(given) - {"first", "stop"} or not is_fixed(math.prod(k.shape)):
+    if set(given) - {"first", "stop"} or not is_fixed(k.size) or not k.size:
         return None
     parts = min(-(-_FEW_HEADS // math.prod(lead)), keys // _KEYS_PER_PART, _MOST_PARTS)
     if parts < 2:

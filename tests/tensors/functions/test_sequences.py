@@ -110,6 +110,13 @@ def test_a_grouped_product_of_no_rows(device):
     assert not w.grad.numpy().any()
 
 
+def test_attention_mapped_over_no_examples(device):
+    queries, keys = tb.nn.Parameter(np.zeros((0, 3, 4))), tb.nn.Parameter(normal(5, 4))
+    tb.vmap(lambda q: tb.attention(q, keys, keys))(queries).sum().backward()
+    assert queries.grad.numpy().shape == (0, 3, 4)
+    assert not keys.grad.numpy().any()
+
+
 @pytest.mark.parametrize("choice", [2, -1])
 def test_a_choice_out_of_range_raises(device, choice):
     for choices in (np.array([0, choice]), tb.tensor([0, choice]) + 0):
