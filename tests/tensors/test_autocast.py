@@ -46,6 +46,14 @@ def test_products_and_their_gradients_round_their_operands(device, name):
     close(PRODUCTS[name](x, w), X @ W)
 
 
+@pytest.mark.parametrize("rows", [1, 6])
+def test_operands_widened_from_float16_are_rounded_too(device, rows):
+    x, w = normal(rows, 40).astype(np.float16), normal(8, 40, seed=1).astype(np.float16)
+    with tb.autocast():
+        y = tb.tensor(x).astype(tb.float32) @ tb.tensor(w).astype(tb.float32).T
+    close(y, rounded(x) @ rounded(w).T)
+
+
 def test_the_mode_is_that_of_the_call_and_not_of_the_read(device):
     w = nn.Parameter(W)
     exact = X @ w

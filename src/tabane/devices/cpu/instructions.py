@@ -162,7 +162,7 @@ def fold_lanes(combine: str, x: Value) -> Value:
 
 def widen(x: Value, dtype: DType, precision: DType | None = None) -> Value:
     """A vector as the `dtype` that is computed in, after rounding to `precision`."""
-    for each in (dtype,) if precision is None else (precision, dtype):
+    for each in (dtype,) if precision is None or precision == x.dtype else (dtype, precision, dtype):
         x = x if x.dtype == each else compute("cast", x, dtype=each)
     return x
 
@@ -173,6 +173,7 @@ def paired(x: Value, second: Value | None = None) -> Value:
         x = x.shuffled([lane + half for lane in range(x.lanes) for half in (0, x.lanes)], second)
     source = str(x)
     if x.dtype != bfloat16:
+        x = widen(x, float32)
         source = f"<{x.lanes} x bfloat> {emit(bfloat16, x.lanes, f'fptrunc {x} to <{x.lanes} x bfloat>').name}"
     return emit(float32, x.lanes // 2, f"bitcast {source} to {type_name(float32, x.lanes // 2)}")
 
