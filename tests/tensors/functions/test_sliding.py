@@ -168,6 +168,7 @@ def test_examples_of_different_sizes_stay_apart(device, way, axis):
         (tb.ShapeError, "empty", (2, 4, 0, 3), {}),
         (ValueError, "stride and a dilation of 1 or more", (2, 4, 3, 3), {"stride": 0}),
         (ValueError, "padding of 0 or more", (2, 4, 3, 3), {"padding": -1}),
+        (ValueError, "padding of at most", (2, 4, 3, 3), {"padding": 2**32, "stride": 2**32}),
         (ValueError, "one for each of 2 spatial axes, got 3", (2, 4, 3, 3), {"stride": (1, 1, 1)}),
         (ValueError, "only a transposed", (2, 4, 3, 3), {"output_padding": 1}),
         (ValueError, "output_padding below", (4, 2, 3, 3), {"transposed": True, "output_padding": 1}),
@@ -180,6 +181,11 @@ def test_examples_of_different_sizes_stay_apart(device, way, axis):
 def test_convolution_refuses(error, message, w, settings):
     with pytest.raises(error, match=message):
         tb.convolution(tb.ones((1, 4, 5, 5)), tb.ones(w), **settings)
+
+
+def test_a_window_far_inside_the_padding_sees_zeros(device):
+    y = tb.convolution(normal(1, 256, 2), normal(3, 256, 2), stride=2**25, padding=[(2**24, 0)], algorithm="direct")
+    assert y.tolist() == [[[0], [0], [0]]]
 
 
 def test_window_max_refuses():

@@ -15,6 +15,7 @@ from tabane.tensors.functions.arguments import integer, integers, is_sequence, r
 from tabane.tensors.recording import apply, apply_many, wrap
 
 _MOST_AXES = 3
+_MOST_PADDING = 1 << 24  # kernels count places in 32 bits
 
 
 class _Sliding(NamedTuple):
@@ -32,6 +33,8 @@ class _Sliding(NamedTuple):
             raise ValueError(f"{name} needs a stride and a dilation of 1 or more, got {stride} and {dilation}.")
         if any(len(each) not in (1, 2) or min(each) < 0 for each in sides):
             raise ValueError(f"{name} needs a padding of 0 or more, or a pair of them, for each axis; got {padding}.")
+        if any(max(each) > _MOST_PADDING for each in sides):
+            raise ValueError(f"{name} needs a padding of at most {_MOST_PADDING}, got {padding}.")
         return found
 
     def windows(self, name: str, sizes: Shape, taps: Shape, extra: Shape | None = None) -> Windows:

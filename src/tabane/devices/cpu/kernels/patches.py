@@ -32,7 +32,8 @@ def patches_code(dtype: DType, rank: int) -> Code:
 def patch_words(x: View, windows: Windows) -> list[Word]:
     """Neighbouring taps along the last axis are copied as one run, if they are neighbours in memory."""
     channels, last = x.shape[-1], windows[-1]
-    is_one_run = last.dilation == 1 and x.strides[-2] == channels and last.span * channels < 2**30
+    farthest = max(last.span, last.size, last.stride, abs(last.before)) * channels
+    is_one_run = last.dilation == 1 and x.strides[-2] == channels and farthest < 2**30
     runs = last._replace(taps=1) if is_one_run else last
     return [channels * last.taps // runs.taps, channels * is_one_run, *window_words((*windows[:-1], runs), [x])]
 
