@@ -9,9 +9,9 @@ import tabane as tb
 from tabane import models
 from tabane.data import Vocabulary
 from tabane.models.weight_files import CONFIG
-from tabane.train import Checkpoint
 from tabane.train.checkpoint import FILE_NAME
-from tabane.train.origin import load_language_model
+from tabane.train.language import load_trained
+from tabane.train.language.origin import load_language_model
 
 TOKENS = 300
 TEMPERATURE = 0.8
@@ -36,11 +36,12 @@ def generate(
         raise ValueError("--chat needs a --prompt to reply to.")
     folder = Path(name).expanduser()
     is_run = (folder / FILE_NAME).exists() or (folder.is_dir() and not (folder / CONFIG).exists())
-    model, tokenizer = Checkpoint.load(folder).build() if is_run else load_language_model(name)
+    model, tokenizer = load_trained(folder) if is_run else load_language_model(name)
     if seed is not None:
         tb.seed(seed)
     given = [{"role": "user", "content": prompt}] if chat else prompt
-    print_sample(model, tokenizer, given, tokens, temperature, top_k=top_k, top_p=top_p, stop=stop or ())
+    # A run's model forgets, since a new one's context is a line or so.
+    print_sample(model, tokenizer, given, tokens, temperature, top_k=top_k, top_p=top_p, stop=stop or (), forget=is_run)
 
 
 def print_sample(
@@ -52,6 +53,7 @@ def print_sample(
     **options: Any,
 ) -> None:
     """Prints the prompt if it is text, then the continuation as it is drawn."""
+    options.setdefault("forget", True)  # for the sample that ends training
     pieces = models.stream(model, prompt or "\n", tokens, tokenizer=tokenizer, temperature=temperature, **options)
     if isinstance(prompt, str):
         print(prompt, end="")

@@ -1,94 +1,110 @@
-"""The checkpoint file: all that is needed to resume a run or to sample from its model. See docs/formats.md."""
+"""The checkpoint file: all that is needed to resume a run. See docs/formats.md."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
+
+import numpy as np
 
 import tabane as tb
-from tabane.data import Vocabulary
-from tabane.models import LanguageModel, Tokenizer
-from tabane.train.loop import Trainer
-from tabane.train.origin import load_trained_weights, origin_of, start_from
+from tabane import Tensor
+from tabane.data.lines import FilePath
+from tabane.train.settings import differences
 
 FILE_NAME = "checkpoint.safetensors"
 _FORMAT = "tabane-checkpoint"
 _VERSION = 1
+_RESERVED = ("format", "version", "step", "random", "settings")
 
 
-def settings_of(trainer: Trainer) -> dict[str, dict[str, Any]]:
-    """Everything that decides a run's result."""
-    return {
-        "model": trainer.model_settings,
-        "data": {
-            "characters": len(trainer.corpus.tokens),
-            "sha256": trainer.corpus.digest,
-            "tokens": len(trainer.training_tokens) + len(trainer.validation_tokens),
-        },
-        "recipe": asdict(trainer.recipe),
-    }
+class Stateful(Protocol):
+    """A Module, an optimizer, a schedule, a DataLoader, or anything else with these two methods."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    settings: dict[str, dict[str, Any]]
-    vocabulary: str | None  # the characters, unless the model has a tokenizer
+    """
+    Attributes:
+        random: the position of `tb.random`'s stream.
+        settings: what must be unchanged for the run to resume.
+        parts: state dicts, by name.
+    """
+
     step: int
-    model: dict[str, Any]
-    optimizer: dict[str, Any]
+    random: int
+    settings: dict[str, Any]
+    parts: dict[str, Any]
 
     @classmethod
-    def of(cls, trainer: Trainer) -> Self:
-        characters = trainer.tokenizer.characters if isinstance(trainer.tokenizer, Vocabulary) else None
-        return cls(settings_of(trainer), characters, **trainer.state_dict())
+    def of(cls, parts: Mapping[str, Stateful], step: int = 0, settings: Mapping[str, Any] | None = None) -> Self:
+        """A snapshot, which later training does not change. It copies no tensor."""
+        if taken := [name for name in parts if name in _RESERVED]:
+            raise ValueError(f"a checkpoint has a {taken[0]!r} of its own; give that part another name.")
+        states = {name: part.state_dict() for name, part in parts.items()}
+        tb.eval(states)
+        return cls(step, tb.random.get_state(), _frozen(settings or {}), _frozen(states))
 
-    def save(self, folder: Path) -> None:
-        tb.save(folder / FILE_NAME, {"format": _FORMAT, "version": _VERSION, **vars(self)})
+    def save(self, folder: FilePath) -> None:
+        header = dict(zip(_RESERVED, (_FORMAT, _VERSION, self.step, self.random, self.settings)))
+        tb.save(Path(folder, FILE_NAME), header | self.parts)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        path = folder / FILE_NAME
+    def load(cls, folder: FilePath) -> Self:
+        path = Path(folder, FILE_NAME).expanduser()
         if not path.exists():
-            raise FileNotFoundError(f"there is no {path}; give a folder that `tabane train` wrote.")
-        names = [field.name for field in fields(cls)]
-        match contents := tb.load(path):
-            case {"format": str(kind), "version": int(version)} if kind == _FORMAT:
-                if version > _VERSION:
-                    raise tb.FormatError(
-                        f"{path} is a version {version} checkpoint, and this Tabane reads up to {_VERSION}; "
-                        "upgrade Tabane."
-                    )
-                if all(name in contents for name in names):
-                    return cls(*(contents[name] for name in names))
-        raise tb.FormatError(f"{path} is not a checkpoint that `tabane train` wrote; use another folder.")
+            raise FileNotFoundError(f"there is no {path}; give the folder of a run.")
+        match tb.load(path):
+            case {"format": str(kind), "version": int(version)} if kind == _FORMAT and version > _VERSION:
+                raise tb.FormatError(
+                    f"{path} is a version {version} checkpoint, and this Tabane reads up to {_VERSION}; upgrade Tabane."
+                )
+            case {"format": str(kind), "step": int(step), "random": int(random), "settings": dict(settings), **rest}:
+                if kind == _FORMAT and rest.pop("version", None) == _VERSION:
+                    return cls(step, random, settings, {str(name): part for name, part in rest.items()})
+        raise tb.FormatError(f"{path} is not the checkpoint of a run; use another folder.")
 
-    def differences(self, trainer: Trainer) -> list[str]:
-        """How the trainer's settings depart from these, as phrases."""
-        before, now = (
-            x.get("architecture") or x.get("pretrained") for x in (self.settings["model"], trainer.model_settings)
-        )
-        if before != now:  # their settings cannot be compared
-            return [f"the model was {before} and is now {now}"]
-        return [
-            f"{section} {name} was {_brief(name, old)} and is now {_brief(name, new)}"
-            for section, settings in settings_of(trainer).items()
-            for name, new in settings.items()
-            if (old := self.settings[section].get(name)) != new
-        ]
+    def differences(self, parts: Mapping[str, Stateful], settings: Mapping[str, Any]) -> str:
+        """How a run departs from the one that was saved, in words, or an empty string."""
+        changed = differences(self.settings, _frozen(settings))
+        return changed or differences({"the list of parts": sorted(self.parts)}, {"the list of parts": sorted(parts)})
 
-    def restore(self, trainer: Trainer) -> None:
-        trainer.load_state_dict(vars(self))
+    def restore(self, parts: Mapping[str, Stateful]) -> None:
+        """Loads each of these parts, and the random stream."""
+        for name, part in parts.items():
+            try:
+                part.load_state_dict(self.parts[name])
+            except Exception as error:
+                error.add_note(f"This was the {name!r} of the checkpoint of step {self.step}.")
+                raise
+        tb.random.set_state(self.random)
 
-    def build(self) -> tuple[LanguageModel, Tokenizer | Vocabulary]:
-        """The trained model, in eval mode, and its tokenizer. A pretrained origin must be as it was."""
-        ours = self.settings["model"]
-        model, tokenizer, settings = start_from(origin_of(ours))
-        if settings.get("sha256") != ours.get("sha256"):
-            raise ValueError(f"{ours['pretrained']} has changed since this run started from it; restore it.")
-        load_trained_weights(model, self.model)
-        return model.eval(), tokenizer or Vocabulary(self.vocabulary or "")
+    def peaks(self) -> dict[str, float]:
+        """The largest magnitude in each array, by its dotted path. It is NaN if the array holds one."""
+        with np.errstate(invalid="ignore"):
+            return {name: max(float(x.max()), -float(x.min())) for name, x in _arrays(self.parts, "") if x.size}
 
 
-def _brief(name: str, setting: Any) -> str:
-    return str(setting)[:12] if name == "sha256" else str(setting)
+def _frozen(state: Any) -> Any:
+    """Tensors are immutable, so a view of one is a snapshot. Whatever else could change is copied."""
+    if isinstance(state, Mapping):
+        return {key: _frozen(value) for key, value in state.items()}
+    if isinstance(state, list | tuple):
+        return (list if isinstance(state, list) else tuple)(map(_frozen, state))
+    if isinstance(state, Tensor) and state.batch_size is None:
+        return np.asarray(state)
+    return state.copy() if isinstance(state, np.ndarray) else state
+
+
+def _arrays(state: Any, path: str) -> Iterator[tuple[str, np.ndarray]]:
+    if isinstance(state, Tensor | np.ndarray):
+        yield path[1:], np.asarray(state)
+    elif isinstance(state, dict | list | tuple):
+        for key, value in state.items() if isinstance(state, dict) else enumerate(state):
+            yield from _arrays(value, f"{path}.{key}")

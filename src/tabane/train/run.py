@@ -1,104 +1,173 @@
-"""A run's folder: its checkpoint, its log of metrics, and the lock that keeps a second run out."""
+"""A run's folder: its checkpoint, its logs, and the lock that keeps a second run out."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
 import os
-import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from tabane.train.checkpoint import FILE_NAME, Checkpoint
-from tabane.train.loop import Step, Trainer
+from tabane.data.arguments import at_least
+from tabane.data.extras import from_extra
+from tabane.data.lines import FilePath
+from tabane.train.checkpoint import FILE_NAME as CHECKPOINT, Checkpoint, Stateful
+from tabane.train.events import Events
+from tabane.train.metrics import FILE_NAME as METRICS, append_line, as_numbers, drop_lines_after, require_finite
+from tabane.train.plot import plot_losses
+from tabane.train.saving import Saver
+from tabane.train.signals import Stopped, deferred_signals
 
-METRICS_NAME = "metrics.jsonl"
-_LINE_START = b'{"step": '
-_WHOLE_LINE = re.compile(re.escape(_LINE_START) + rb"(\d+), .*\n")
+SAVE_EVERY = 200
 
 
 class Run:
-    """A context manager that claims a folder for a trainer, and resumes from the checkpoint there, if any."""
+    """A context manager that claims a folder, and resumes from the checkpoint there, if any.
 
-    def __init__(self, folder: str | os.PathLike[str], trainer: Trainer, save_every: int = 200) -> None:
-        if save_every < 1:
-            raise ValueError(f"save_every must be 1 or more, got {save_every}.")
-        self.folder, self.trainer, self.save_every = Path(folder), trainer, save_every
+    Call `advance` at the end of every step. A block that ends without an error saves its last step.
+
+    Args:
+        parts: by name, whatever changes as training goes on: the model, optimizer, schedule and DataLoader.
+        step: how many the parts have already had, if the folder is new.
+        settings: numbers and strings, in dicts and lists. A run that was saved with other settings is refused.
+        check: is called before each save, and raises to prevent it.
+        tensorboard, plot: whether to write events, and a plot of the loss at the end. They need the `logging` extra.
+
+    Attributes:
+        step: how many steps are done.
+    """
+
+    def __init__(
+        self,
+        folder: FilePath,
+        parts: Mapping[str, Stateful],
+        *,
+        save_every: int = SAVE_EVERY,
+        step: int = 0,
+        settings: Mapping[str, Any] | None = None,
+        check: Callable[[], object] = lambda: None,
+        tensorboard: bool = False,
+        plot: bool = False,
+    ) -> None:
+        for name, part in parts.items():
+            if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
+                raise TypeError(f"a run's {name!r} needs state_dict and load_state_dict, got a {type(part).__name__}.")
+        for module in ["tensorboardX"] * tensorboard + ["matplotlib"] * plot:
+            from_extra(module, "logging")  # before the work, and not after it
+        self.folder, self.parts, self.settings = Path(folder).expanduser(), dict(parts), dict(settings or {})
+        self.save_every, self.step = at_least(1, "save_every", save_every), at_least(0, "step", step)
+        self._check, self._has_events, self._has_plot = check, tensorboard, plot
+        self._may_save = False
+
+    @property
+    def saved_step(self) -> int:
+        """The step of the checkpoint on disk."""
+        return self._saver.saved_step
 
     def __enter__(self) -> Self:
-        metrics = self.folder / METRICS_NAME
+        metrics = self.folder / METRICS
+        if self.folder.exists() and not self.folder.is_dir():
+            raise NotADirectoryError(f"{self.folder} is a file; a run needs a folder.")
+        self.folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as held:
-            held.enter_context(_locked(self.folder))
-            if os.path.lexists(self.folder / FILE_NAME):
-                self._resume()
-            elif os.path.lexists(metrics):
-                raise FileExistsError(f"{metrics} exists without a checkpoint; move it, or use another folder.")
-            else:
-                Checkpoint.of(self.trainer).save(self.folder)  # comes first, as the mark that the metrics are ours
-            self.saved_step = self.trainer.steps_done
+            self._signals = held.enter_context(deferred_signals())
+            held.callback(os.close, descriptor := os.open(self.folder, os.O_RDONLY))
+            self._lock(descriptor)
+            first = self._resume() if os.path.lexists(self.folder / CHECKPOINT) else self._begin()
             self._metrics = held.enter_context(open(metrics, "ab", buffering=0))
-            _drop_lines_after(metrics, self.saved_step)
+            self._lock(self._metrics.fileno())  # NFS shares only the lock of a file that is open for writing
+            drop_lines_after(metrics, first.step)
+            for draft in self.folder.glob(f".{CHECKPOINT}.*.draft"):  # of saves that were killed
+                shutil.rmtree(draft)
+            self._events = held.enter_context(contextlib.closing(Events(self.folder))) if self._has_events else None
+            # The log goes to disk first, so that it is never behind the checkpoint.
+            self._saver = Saver(self.folder, first, lambda: os.fsync(self._metrics.fileno()))
+            held.callback(self._saver.close)
             self._held = held.pop_all()
+        self.step = self._snapshot_step = first.step
+        self._may_save = True
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self._held.close()
-
-    def steps(self) -> Iterator[Step]:
-        """Trains to the end of the recipe. Each step is logged, and saved if that is due, before it is yielded."""
-        while not self.trainer.finished:
-            step = self.trainer.step()
-            self._metrics.write(json.dumps(step._asdict()).encode() + b"\n")
-            if step.step % self.save_every == 0 or self.trainer.finished:
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        with self._held:
+            self._held.callback(self.abandon)
+            if kind is None and self._may_save:
                 self.save()
-            yield step
+            if self._has_plot and kind in (None, Stopped, FloatingPointError):
+                plot_losses(self.folder)
+        if kind is None and self._signals:
+            raise Stopped(self._signals[0], self.saved_step)
 
-    def save(self) -> None:
-        """Writes the checkpoint, unless training has diverged, which raises FloatingPointError."""
-        if self.saved_step != self.trainer.steps_done:
-            self.trainer.check_health()
-            os.fsync(self._metrics.fileno())  # the log is never behind the checkpoint
-            Checkpoint.of(self.trainer).save(self.folder)
-            self.saved_step = self.trainer.steps_done
+    def advance(self, /, loss: Any, **others: Any) -> None:
+        """Ends a step: logs its metrics, which are numbers or tensors, and starts a save if one is due.
 
-    def _resume(self) -> None:
-        checkpoint = Checkpoint.load(self.folder)
-        if differences := checkpoint.differences(self.trainer):
-            raise ValueError(
-                f"{self.folder} holds a different run: {'; '.join(differences)}. "
-                "Restore those settings to resume it, or use another folder (--out)."
-            )
-        checkpoint.restore(self.trainer)
+        Raises:
+            FloatingPointError: the loss, a `grad_norm` or a `validation_loss` is not finite, or a weight was not.
+            OSError: this step cannot be logged, or an earlier one could not be saved.
+            Stopped: a signal has arrived. This step is saved.
+        """
+        with self._abandoned_on_error():
+            if "step" in others:
+                raise ValueError("a run counts its own steps; give that metric another name than 'step'.")
+            self._saver.poll()
+            metrics = as_numbers({"loss": loss, **others})
+            require_finite(self.step + 1, metrics)
+            append_line(self._metrics, self.step + 1, metrics)
+            self.step += 1
+            if self._events:
+                self._events.add(self.step, metrics)
+            if self._signals:
+                self.save()
+                raise Stopped(self._signals[0], self.step)
+            if self.step % self.save_every == 0:
+                self.save(wait=False)
 
+    def save(self, *, wait: bool = True) -> None:
+        """Saves the parts as they are now, unless this step has been saved. Call it only between steps."""
+        with self._abandoned_on_error():
+            if self._snapshot_step != self.step:
+                self._check()
+                self._saver.start(Checkpoint.of(self.parts, self.step, self.settings))
+                self._snapshot_step = self.step
+            if wait:
+                self._saver.wait()
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The system releases this lock when the process ends, however it ends."""
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file; a run needs a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    def abandon(self) -> None:
+        """Saves nothing more. After an error in mid-step, the parts no longer belong to any one step."""
+        self._may_save = False
+
+    @contextlib.contextmanager
+    def _abandoned_on_error(self) -> Iterator[None]:
+        if not self._may_save:
+            raise RuntimeError(f"the run in {self.folder} is not open, or has had an error; enter it again to resume.")
+        try:
+            yield
+        except BaseException:
+            self.abandon()
+            raise
+
+    def _lock(self, descriptor: int) -> None:
+        """The system releases it when the process ends, however it ends."""
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise BlockingIOError(f"another run is using {folder}; wait for it, or use another folder.") from None
-        yield
-    finally:
-        os.close(descriptor)
+            raise BlockingIOError(f"another run is using {self.folder}; wait for it, or use another folder.") from None
 
+    def _begin(self) -> Checkpoint:
+        if os.path.lexists(metrics := self.folder / METRICS):
+            raise FileExistsError(f"{metrics} exists without a checkpoint; move it, or use another folder.")
+        checkpoint = Checkpoint.of(self.parts, self.step, self.settings)
+        checkpoint.save(self.folder)  # comes first, as the mark that the metrics are ours
+        return checkpoint
 
-def _drop_lines_after(path: Path, step: int) -> None:
-    """Cuts off the steps that the checkpoint does not hold, and a line that a crash left unfinished."""
-    kept = size = 0
-    with open(path, "r+b") as file:
-        for number, line in enumerate(file, 1):
-            size += len(line)
-            if whole := _WHOLE_LINE.fullmatch(line):
-                kept = size if int(whole[1]) <= step else kept
-            elif line.endswith(b"\n") or not _LINE_START.startswith(line.rstrip(b"\0")[: len(_LINE_START)]):
-                raise ValueError(f"line {number} of {path} is not from this run; remove it, or move the file.")
-        if kept < size:
-            file.truncate(kept)
+    def _resume(self) -> Checkpoint:
+        checkpoint = Checkpoint.load(self.folder)
+        if differences := checkpoint.differences(self.parts, self.settings):
+            raise ValueError(
+                f"{self.folder} holds a different run: {differences}. "
+                "Restore those settings to resume it, or use another folder."
+            )
+        checkpoint.restore(self.parts)
+        return checkpoint

@@ -18,6 +18,22 @@ from tabane.models.model import HubFields
 
 
 @dataclass(frozen=True)
+class Preset:
+    """A new model of one of the usual sizes, with whatever vocabulary its texts have."""
+
+    architecture: str = "gpt"
+    size: str = "small"
+
+    def __post_init__(self) -> None:
+        self.config(1)  # refuses unknown names
+
+    def config(self, vocabulary: int) -> LanguageConfig:
+        if self.architecture not in LANGUAGE_MODELS:
+            raise ValueError(f"there is no architecture {self.architecture!r}; they are {', '.join(LANGUAGE_MODELS)}.")
+        return LANGUAGE_MODELS[self.architecture].config_class().preset(self.size, vocabulary)
+
+
+@dataclass(frozen=True)
 class Pretrained:
     """A folder or a name on the Hub. With a `lora` rank, only adapters of that rank are trained."""
 
@@ -27,7 +43,7 @@ class Pretrained:
 
 class Start(NamedTuple):
     model: LanguageModel
-    tokenizer: Tokenizer | None  # None for a model of characters
+    tokenizer: Tokenizer | None  # None for a new model
     settings: dict[str, Any]  # from which `origin_of` gives the origin again
 
 
@@ -62,12 +78,16 @@ def origin_of(settings: Mapping[str, Any]) -> LanguageConfig | Pretrained:
     return config
 
 
-def trained_weights(model: LanguageModel) -> dict[str, Tensor]:
-    """All that training changes. The frozen weights stay with the origin."""
-    return {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+@dataclass(frozen=True)
+class TrainedWeights:
+    """A checkpoint's part for all that training changes in a model. The frozen weights stay with the origin."""
 
+    model: LanguageModel
 
-def load_trained_weights(model: LanguageModel, weights: Mapping[str, Any]) -> None:
-    if different := weights.keys() ^ trained_weights(model).keys():
-        raise tb.FormatError(f"the checkpoint's weights do not fit its model, in {min(different)!r} for one.")
-    model.load_state_dict(weights, strict=False)
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: weight.detach() for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def load_state_dict(self, weights: Mapping[str, Any]) -> None:
+        if different := weights.keys() ^ self.state_dict().keys():
+            raise tb.FormatError(f"the checkpoint's weights do not fit its model, in {min(different)!r} for one.")
+        self.model.load_state_dict(weights, strict=False)

@@ -1,0 +1,52 @@
+"""`--config`: a command's options from a TOML file."""
+
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from typer import BadParameter, Context
+
+from tabane.data.lines import decoded
+
+
+def read_config(context: Context, path: Path | None) -> Path | None:
+    """Makes the file's settings the command's defaults, so that flags win."""
+    if path is None:
+        return None
+    try:
+        table = tomllib.loads(decoded(path.read_bytes(), path))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not TOML: {error}.") from None
+    options = {_dashed(x.name): x for x in context.command.params if x.name and x.name != "config"}
+    defaults: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            raise ValueError(f"{path} has a table [{key}], and settings go at the top level; remove that heading.")
+        if (option := options.get(_dashed(key))) is None:
+            [nearest] = difflib.get_close_matches(_dashed(key).lower(), options, 1, cutoff=0)
+            raise ValueError(f"{path} has the unknown key {key!r}; the nearest known one is {nearest!r}.")
+        if option.name in defaults:
+            raise ValueError(f"{path} sets {_dashed(key)!r} twice; keep one.")
+        try:
+            if option.nargs == -1:
+                typed: Any = [_as_typed(x) for x in (value if isinstance(value, list) else [value])]
+            else:
+                typed = _as_typed(value, getattr(option, "is_flag", False))
+            option.process_value(context, typed)
+        except BadParameter as error:
+            raise ValueError(f"{path} has a bad value for {key!r}: {error.message}") from None
+        defaults[str(option.name)] = typed
+    context.default_map = defaults
+    return path
+
+
+def _dashed(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def _as_typed(value: Any, is_flag: bool = False) -> str:
+    """As on the command line, so that the same checks apply. Given a float for an integer, they would round it."""
+    if not isinstance(value, str | int | float) or (isinstance(value, bool) and not is_flag):
+        raise BadParameter(f"it takes one number or string, got {value!r:.60}.")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -1,0 +1,103 @@
+"""The Trainer for a model that predicts the next token, and reading its model back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import tabane as tb
+from tabane.data import DataLoader, Vocabulary
+from tabane.data.lines import FilePath
+from tabane.models import LanguageConfig, LanguageModel, Tokenizer
+from tabane.train.checkpoint import Checkpoint
+from tabane.train.language.origin import Preset, Pretrained, TrainedWeights, origin_of, start_from
+from tabane.train.language.own_tokenizer import OwnTokenizer
+from tabane.train.language.recipe import Recipe
+from tabane.train.language.texts import Texts
+from tabane.train.metrics import Metrics, diverged
+from tabane.train.trainer import Callback, Trainer
+
+_LARGEST_WEIGHT = 1e18  # beyond it a norm's variance overflows, and the loss is finite but meaningless
+
+
+class LanguageTrainer(Trainer):
+    """The recipe's seed decides the initial weights, the batches and dropout."""
+
+    model: LanguageModel
+
+    def __init__(
+        self,
+        origin: Preset | LanguageConfig | Pretrained,
+        texts: Texts,
+        recipe: Recipe,
+        *,
+        evaluate_every: int | None = None,
+        callbacks: Iterable[Callback] = (),
+    ) -> None:
+        own = OwnTokenizer()
+        if not isinstance(origin, Pretrained):
+            own, size = texts.own_tokenizer()
+            origin = origin.config(size) if isinstance(origin, Preset) else origin
+            if origin.vocabulary != size:
+                raise ValueError(f"{texts.name} needs a vocabulary of {size}, and the model's is {origin.vocabulary}.")
+        tb.seed(recipe.seed)
+        model, pretrained, model_settings = start_from(origin)
+        self.recipe, self.tokenizer = recipe, pretrained or own.build(texts.name)
+        self.window = _window(recipe.window, model.config.context, texts.usual_window, pretrained is not None)
+        self.examples = examples = texts.examples(self.window, pretrained)
+        piece = recipe.batch // recipe.accumulate
+        reading: dict[str, Any] = {"collate_fn": examples.collate_fn, "num_workers": examples.workers}
+        has_a_piece = len(examples.training) >= piece
+        optimizer = recipe.optimizer_for(model.train())
+        super().__init__(
+            model,
+            model.loss,
+            optimizer,
+            DataLoader(examples.training, piece, shuffle=True, drop_last=has_a_piece, seed=recipe.seed, **reading),
+            schedule=recipe.schedule_for(optimizer),
+            accumulate=recipe.accumulate,
+            max_grad_norm=recipe.max_grad_norm,
+            precision=recipe.precision,
+            validation=DataLoader(examples.validation, piece, **reading),
+            validation_fn=model.cross_entropy,
+            evaluate_every=evaluate_every,
+            callbacks=callbacks,
+            parts={"model": TrainedWeights(model), "tokenizer": own},
+        )
+        self.settings = {"model": model_settings, "data": examples.identity, "recipe": asdict(recipe)}
+
+    def step(self, batches: Sequence[Any]) -> Metrics:
+        self._last_batch = batches[-1]
+        with tb.random.seeded(self.recipe.seed, self.steps_done):
+            return super().step(batches) | {"tokens": sum(self.count(*batch) for batch in batches)}
+
+    def check_health(self) -> None:
+        """Raises if the last update did harm that its own loss, taken before it, could not show."""
+        if not math.isfinite(loss := self.evaluate([self._last_batch])["loss"]):
+            raise diverged(self.steps_done, "the loss after it", loss)
+        for name, peak in Checkpoint.of({"model": self.parts["model"]}).peaks().items():
+            if not peak < _LARGEST_WEIGHT:
+                raise diverged(self.steps_done, f"an element of {name}", peak)
+
+
+def load_trained(folder: FilePath) -> tuple[LanguageModel, Tokenizer | Vocabulary]:
+    """The model of a run, in eval mode, and its tokenizer. A pretrained origin must be as it was."""
+    checkpoint = Checkpoint.load(folder)
+    if not {"model", "recipe"} <= checkpoint.settings.keys() or "tokenizer" not in checkpoint.parts:
+        raise tb.FormatError(f"`tabane train` did not write the run in {folder}; read it with Checkpoint.load.")
+    saved = checkpoint.settings["model"]
+    model, pretrained, settings = start_from(origin_of(saved))
+    if settings.get("sha256") != saved.get("sha256"):
+        raise ValueError(f"{saved['pretrained']} has changed since this run started from it; restore it.")
+    TrainedWeights(model).load_state_dict(checkpoint.parts["model"])
+    return model.eval(), pretrained or OwnTokenizer(**checkpoint.parts["tokenizer"]).build(str(folder))
+
+
+def _window(given: int | None, context: int | None, usual: int, is_pretrained: bool) -> int:
+    if given is None:
+        return min(context or usual, usual) if is_pretrained else context or usual
+    if not 0 < given <= (context or math.inf):
+        raise ValueError(f"window must be positive and within the model's context of {context}, got {given}.")
+    return given

@@ -1,0 +1,222 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import tabane as tb
+from tabane import Tensor, nn, optim
+from tabane.data import DataLoader
+from tabane.data.arguments import at_least
+from tabane.data.lines import FilePath
+from tabane.models.language import evaluating
+from tabane.optim.lr_scheduler import LRScheduler
+from tabane.train.checkpoint import Stateful
+from tabane.train.counting import count_targets
+from tabane.train.metrics import Metrics, as_numbers, require_finite
+from tabane.train.progress import Progress
+from tabane.train.run import SAVE_EVERY, Run
+from tabane.train.settings import settings_of
+
+LossFunction = Callable[..., Tensor | Mapping[str, Any]]
+Callback = Callable[["Trainer", Metrics], object]
+Precision = Literal["float32", "bfloat16"]
+
+
+class Trainer:
+    """Trains any model on a DataLoader's batches, epoch after epoch.
+
+    Args:
+        loss_fn: takes a batch, with a tuple's fields as its arguments. It returns the mean loss, or a dict of that as
+            "loss" and other means to log.
+        schedule: is stepped after every update.
+        accumulate: how many batches make one step. They run one after another, so it takes the memory of one.
+        count: takes a batch as `loss_fn` does, and says how many things its loss is the mean of.
+        precision: of the matrix products in training.
+        validation: batches to evaluate on, at the last step and every `evaluate_every` steps.
+        validation_fn: stands in for `loss_fn` there.
+        callbacks: each is called with the trainer and a step's metrics, before those are logged. It may add to them.
+        parts: by name, anything else that a checkpoint must hold, such as a callback with state.
+
+    Attributes:
+        metrics: those of the last step.
+        settings: what must be unchanged for a run to resume.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFunction,
+        optimizer: optim.Optimizer | optim.SAM,
+        loader: DataLoader,
+        *,
+        schedule: LRScheduler | None = None,
+        accumulate: int = 1,
+        count: Callable[..., float] = count_targets,
+        max_grad_norm: float | None = None,
+        precision: Precision = "float32",
+        validation: Iterable[Any] | None = None,
+        validation_fn: LossFunction | None = None,
+        evaluate_every: int | None = None,
+        callbacks: Iterable[Callback] = (),
+        parts: Mapping[str, Stateful] | None = None,
+    ) -> None:
+        if not isinstance(loader, DataLoader):
+            raise TypeError(f"Trainer needs a DataLoader, got a {type(loader).__name__}; pass DataLoader(examples).")
+        if precision not in ("float32", "bfloat16"):
+            raise ValueError(f"precision must be float32 or bfloat16, got {precision!r}.")
+        if validation is None and (evaluate_every, validation_fn) != (None, None):
+            raise ValueError("evaluate_every and validation_fn need batches to evaluate on; give validation=.")
+        if isinstance(validation, Iterator):
+            raise TypeError("validation is read many times, and an iterator only once; give a DataLoader or a list.")
+        self.model, self.loss_fn, self.optimizer = model, loss_fn, optimizer
+        self.loader, self.schedule = loader, schedule
+        self.accumulate, self.count = at_least(1, "accumulate", accumulate), count
+        self.max_grad_norm, self.precision = max_grad_norm, precision
+        self.validation, self.validation_fn = validation, validation_fn or loss_fn
+        self.evaluate_every = None if evaluate_every is None else at_least(1, "evaluate_every", evaluate_every)
+        self.callbacks = list(callbacks)
+        self.parts: dict[str, Stateful] = {"model": model, "optimizer": optimizer, "data": loader, "trainer": self}
+        self.parts |= ({"schedule": schedule} if schedule else {}) | dict(parts or {})
+        self.settings = settings_of(optimizer, schedule)
+        self.settings |= {"accumulate": accumulate, "max_grad_norm": max_grad_norm, "precision": precision}
+        self.steps_done, self.stopped = 0, False
+        self.metrics: Metrics = {}
+        self._run: Run | None = None
+
+    @contextlib.contextmanager
+    def resumable(
+        self, folder: FilePath, *, save_every: int = SAVE_EVERY, tensorboard: bool = False, plot: bool = False
+    ) -> Iterator[Run]:
+        """Resumes from a folder, if it has a checkpoint. Within the block, `fit` logs and saves there. See `Run`."""
+        options: dict[str, Any] = {"save_every": save_every, "tensorboard": tensorboard, "plot": plot}
+        run = Run(folder, self.parts, step=self.steps_done, settings=self.settings, check=self.check_health, **options)
+        with run:
+            try:
+                self._run = run
+                yield run
+            finally:
+                self._run = None
+
+    def fit(self, steps: int | None = None, *, epochs: int | None = None, progress: bool = True) -> Metrics:
+        """Trains until so many steps or epochs are done in all, or `stop` is called. Returns the last metrics."""
+        if (steps is None) == (epochs is None):
+            raise TypeError(f"fit needs either steps or epochs, got {steps=} and {epochs=}.")
+        if steps is None:
+            steps = math.ceil(at_least(0, "epochs", epochs) * len(self.loader) / self.accumulate)
+        if not self.model.training:
+            self.model.train()
+        run, display = self._run, Progress(self.steps_done, at_least(0, "steps", steps), shown=progress)
+        try:
+            with contextlib.closing(self.loader.forever()) as batches, display:
+                while self.steps_done < steps and not self.stopped:
+                    self.metrics = self.step(list(itertools.islice(batches, self.accumulate)))
+                    self._after_step(is_last=self.steps_done == steps)
+                    display.show(self.steps_done, self.metrics)
+                    if run:
+                        run.advance(**self.metrics)
+        except BaseException:
+            if run:
+                run.abandon()
+            raise
+        if run:
+            run.save()
+        return self.metrics
+
+    def step(self, batches: Sequence[Any]) -> Metrics:
+        """One update. Raises FloatingPointError if the loss, or the norm of a gradient to clip, is not finite."""
+        shares = self._shares(batches)
+        lr = self.optimizer.param_groups[0]["lr"]
+        means, norm = self.optimizer.step(lambda: self._backward(batches, shares))
+        if self.schedule:
+            self.schedule.step()
+        self.steps_done += 1
+        # Nothing is read until now, so that the forward pass, the backward pass and the update were one flush.
+        metrics = _averaged(map(as_numbers, means), filter(None, shares)) | as_numbers({"lr": lr, **norm})
+        require_finite(self.steps_done, metrics)
+        return metrics
+
+    def evaluate(self, batches: Iterable[Any] | None = None) -> Metrics:
+        """The means over all the batches, in eval mode. It leaves the random stream of training where it was."""
+        batches = self.validation if batches is None else batches
+        if batches is None:
+            raise ValueError("evaluate needs batches; pass some, or give the Trainer validation=.")
+        if batches is self.loader:
+            raise ValueError("evaluating on the training loader would move it on; make another on the same dataset.")
+        if isinstance(batches, DataLoader):
+            batches.set_epoch(0)  # for the same order and augmentation each time
+        means, counts = [], []
+        with tb.no_grad(), evaluating(list(self.model.modules())), tb.random.seeded(0):
+            for batch in batches:
+                if count := _called(self.count, batch):
+                    means.append(as_numbers(_named(_called(self.validation_fn, batch))))
+                    counts.append(count)
+        if not counts:
+            raise ValueError("there is nothing to evaluate: no batch has a target.")
+        return _averaged(means, counts)
+
+    def stop(self) -> None:
+        """Ends `fit` after this step. A checkpoint remembers it; to go on, set `stopped` to False."""
+        self.stopped = True
+
+    def check_health(self) -> None:
+        """Runs before each save. A subclass may raise here to keep the earlier checkpoint."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps_done": self.steps_done, "stopped": self.stopped, "metrics": self.metrics}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.steps_done, self.stopped, self.metrics = state["steps_done"], state["stopped"], dict(state["metrics"])
+
+    def _shares(self, batches: Sequence[Any]) -> list[float]:
+        counts = [_called(self.count, batch) for batch in batches] if len(batches) > 1 else [1]
+        if not (total := sum(counts)):
+            raise ValueError(f"none of the {len(batches)} batches of step {self.steps_done + 1} has a target.")
+        return [count / total for count in counts]
+
+    def _backward(self, batches: Sequence[Any], shares: list[float]) -> tuple[list[Mapping[str, Any]], dict[str, Any]]:
+        """Gives each batch's means and the gradient's norm, unread. SAM calls it twice."""
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        self.optimizer.zero_grad()
+        means: list[Mapping[str, Any]] = []
+        for batch, share in zip(batches, shares):
+            if not share:  # its mean would be NaN
+                continue
+            if means:  # left pending, all the batches would run together
+                tb.eval(means[-1], [p.grad for p in parameters])
+            with tb.autocast(enabled=self.precision == "bfloat16"):
+                means.append(_named(_called(self.loss_fn, batch)))
+            (means[-1]["loss"] if share == 1 else means[-1]["loss"] * share).backward()
+        if self.max_grad_norm is None:
+            return means, {}
+        return means, {"grad_norm": nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)}
+
+    def _after_step(self, is_last: bool) -> None:
+        is_due = is_last or (self.evaluate_every and self.steps_done % self.evaluate_every == 0)
+        if is_due and self.validation is not None:
+            self.metrics |= {f"validation_{name}": x for name, x in self.evaluate().items()}
+            require_finite(self.steps_done, self.metrics)
+        for callback in self.callbacks:
+            callback(self, self.metrics)
+        self.metrics = as_numbers(self.metrics)
+
+
+def _called(function: Callable[..., Any], batch: Any) -> Any:
+    return function(*batch) if isinstance(batch, tuple) else function(batch)
+
+
+def _named(result: Any) -> Mapping[str, Any]:
+    means = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    if not isinstance(means.get("loss"), Tensor):
+        raise TypeError(f'a loss function returns a Tensor, or a dict with one as "loss"; got {result!r:.80}.')
+    return means
+
+
+def _averaged(means: Iterable[Metrics], weights: Iterable[float]) -> Metrics:
+    pairs = list(zip(means, weights))
+    total = sum(weight for _, weight in pairs)
+    return {name: sum(each[name] * weight for each, weight in pairs) / total for name in pairs[0][0]}
