@@ -41,7 +41,8 @@ def save(path: str | os.PathLike[str], arrays: Any) -> None:
         raise TypeError(f"save takes the path first, as in tb.save(path, arrays); got a {type(path).__name__}.")
     found: dict[str, Tensor | Array] = {}
     header = json.dumps({"version": _VERSION, "tree": _encode(arrays, (), found)})
-    eval(found)
+    if any(isinstance(x, Tensor) for x in found.values()):  # a background save must not set off pending work
+        eval(found)
     # safetensors copies the bytes as they lie in memory, whatever the strides.
     dense = {name: np.asarray(x, order="C") for name, x in found.items()}
     try:

@@ -36,6 +36,7 @@ from tabane.devices.cpu.launches import (
 from tabane.ir.types import DType, float32, float64, int64
 
 _BLOCK = 64
+_AHEAD = 12  # rows
 
 
 def copy_code(
@@ -88,6 +89,8 @@ def generate_copy(dtype: DType, stored: DType, precision: DType | None, paired_a
                 if not is_whole or paired_axis is not None:
                     mask = first_lanes(extents[axis] - at[axis], width) & (at[other] + shift < extents[other])
                 if is_dense:
+                    for line in range(0, width * stored.itemsize if axis else 0, 64):  # rows are often far apart
+                        (start + _AHEAD * row_stride + line // stored.itemsize).prefetch()
                     return start.load(width, mask)
                 return start.gather(lane_numbers(width, int64) * strides[axis], mask)
 

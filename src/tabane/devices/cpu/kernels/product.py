@@ -46,11 +46,12 @@ from tabane.ir.types import DType, int64
 
 _PACKED_BYTES = 256 << 10  # stays in a core's second-level cache beside the left operand
 _DEEPEST = 1024
-_ALIASING_BYTES = 4096  # lines this far apart compete for few cache sets, so fewer of them stay
+_PAGE = 4096  # lines this far apart are not prefetched, and compete for few cache sets
 _STRIP = 12  # rows that go from the tile to the body at a time
 _TASK_ROWS = 24
 _FEW_ROWS = 64  # too few to repay packing
 _FEWEST_ROWS = 4  # too few to repay it even for an operand that the tile cannot read as it lies
+_WORTH_STAGING = 128  # columns
 _SLACK = 16  # elements past each staged row: writes may spill there, and rows then start in different cache sets
 
 
@@ -179,20 +180,24 @@ class _Blocks(NamedTuple):
     depth: int
 
 
+def _has_distant_lines(left: View) -> bool:
+    return is_fixed(left.strides[-1]) and left.strides[-1] * left.dtype.itemsize >= _PAGE
+
+
 def _blocks(kernel: Loop, product: Product, form: _Form, panel: int, threads: int) -> _Blocks:
     (rows, columns), matrices = kernel.shape[-2:], typical(math.prod(product.right.shape[:-2]))
     depth, is_known = product.right.shape[-2], is_fixed(product.right.shape[-2]) and form.cut is not Cut.DEPTH
-    is_staged, bytes_each = form.gathers or form.converts, form.dtype.itemsize >> form.paired
-    strip = 4 * _STRIP if is_staged and form.by_columns else 2 * _STRIP if columns < panel else _STRIP
+    bytes_each = form.dtype.itemsize >> form.paired
+    strip = 4 * _STRIP if form.by_columns else 2 * _STRIP if columns < panel else _STRIP
     deepest = _DEEPEST if is_known else _DEEPEST // 2
-    stride = product.left.strides[-1]
-    if form.by_columns if is_staged else is_fixed(stride) and stride * form.left.itemsize % _ALIASING_BYTES == 0:
+    if form.by_columns or _has_distant_lines(product.left):
         deepest = _DEEPEST // 4 << form.paired
     depth_block = _evenly(depth, deepest, 16) if is_known else deepest
-    widest = _PACKED_BYTES // (depth_block * bytes_each) // panel * panel
+    is_staged = form.gathers or form.converts  # again for each block of columns, so those are wider
+    widest = (_PACKED_BYTES << is_staged) // (depth_block * bytes_each) // panel * panel
     column_block = _evenly(typical(columns), widest, panel)
     # Threads that divide the rows each pack all the columns, which takes enough rows to repay.
-    sharers, is_plain = ceil_divide(threads, matrices), product.right.strides[-1] == 1
+    sharers, is_plain = ceil_divide(threads, matrices), product.right.strides[-1] == 1 and not form.paired
     if form.cut is Cut.ROWS or (sharers > 1 and rows < sharers * (48 if is_plain and column_block >= columns else 128)):
         column_block = min(column_block, _evenly(typical(columns), ceil_divide(typical(columns), 4 * sharers), panel))
     is_one_stage = is_known and depth <= depth_block and form.cut is None
@@ -212,8 +217,10 @@ def _suits_dots(product: Product, lanes: int) -> bool:
 
 def _form(product: Product, paired: bool) -> _Form:
     left, gathers = product.left, product.windows is not None
-    converts = left.dtype != product.dtype or product.precision is not None
-    by_columns = product.sums_pixels if gathers else converts and left.strides[-2] == 1 and left.strides[-1] != 1
+    is_turned = not gathers and left.strides[-2] == 1 and left.strides[-1] != 1
+    is_scattered = is_turned and _has_distant_lines(left) and product.right.shape[-1] >= _WORTH_STAGING
+    converts = left.dtype != product.dtype or product.precision is not None or is_scattered
+    by_columns = product.sums_pixels or (converts and is_turned)
     return _Form(product.dtype, left.dtype, product.right.dtype, paired, gathers, converts, by_columns, product.cut)
 
 
