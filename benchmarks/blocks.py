@@ -22,8 +22,8 @@ WIDTH, TOKENS = 768, 512  # those of mamba-130m
 EXPERTS, EXPERT_WIDTH, EXPERT_HIDDEN, EXPERT_TOKENS = 8, 512, 1024, 2048
 PEERS = {
     "attention": ["sdpa", "jax"],
-    "mamba": ["eager"],
-    "mamba-forward": ["eager"],
+    "mamba": ["mambapy"],  # without that package, transformers' backward pass is quadratic in the length
+    "mamba-forward": ["eager", "mambapy"],
     "experts": ["eager", "grouped_mm"],
     "experts-forward": ["eager", "grouped_mm"],
     "decode": ["float32"],
@@ -94,7 +94,7 @@ def transformers_layer(case: str, mode: str) -> Any:
     from transformers.models.mixtral import modeling_mixtral as mixtral
 
     if case.startswith("mamba"):
-        layer = mamba.MambaMixer(mamba.MambaConfig(hidden_size=WIDTH), 0)
+        layer = mamba.MambaMixer(mamba.MambaConfig(hidden_size=WIDTH, use_mambapy=mode == "mambapy"), 0)
         state = {name: weights_like(tuple(x.shape), name) for name, x in layer.state_dict().items()}
     else:
         sizes = {"hidden_size": EXPERT_WIDTH, "intermediate_size": EXPERT_HIDDEN, "num_local_experts": EXPERTS}
@@ -174,7 +174,7 @@ def compare(case: str, args: argparse.Namespace) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(PEERS), help=f"any of {', '.join(PEERS)}")
-    parser.add_argument("--peers-python", help="an interpreter with PyTorch, JAX and transformers")
+    parser.add_argument("--peers-python", help="an interpreter with PyTorch, JAX, transformers and mambapy")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--child", help=argparse.SUPPRESS)

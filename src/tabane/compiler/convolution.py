@@ -138,23 +138,26 @@ def _phases(window: Window) -> list[tuple[range, Window | None]]:
 
 def to_input(y: Node, w: Node, windows: Windows, **params: Any) -> Node:
     """One convolution for each phase of the strides, so that no zeros are multiplied, and their results interleaved."""
-    lead = y.ndim - len(windows) - 2
+    rank, lead = len(windows), y.ndim - len(windows) - 2
+    groups_inside = (*range(lead, lead + rank + 1), *range(lead), y.ndim - 1)  # as an image's channels lie
 
-    def from_axis(w: Node, chosen: tuple[Window | None, ...]) -> Node:
-        if len(chosen) == len(windows):
-            if None not in chosen:
-                return forward(y, w.mT, windows=chosen, **params)
-            counts = (-(-window.size // window.stride) for window in windows)
-            return ir.full((*y.shape[: lead + 1], *counts, w.shape[-2]), 0, y.dtype)
-        axis, parts = lead + len(chosen), []
-        for taps, window in _phases(windows[len(chosen)]):
-            kept = ir.slice(w, axis=axis, start=taps.start, count=len(taps), step=taps.step) if window else w
-            part = from_axis(kept, (*chosen, window))
-            parts.append(part.reshape(*part.shape[: axis + 2], 1, *part.shape[axis + 2 :]))
-        joined = ir.concat(*parts, axis=axis + 2)
-        return joined.reshape(*joined.shape[: axis + 1], joined.shape[axis + 1] * len(parts), *joined.shape[axis + 3 :])
+    def phase(w: Node, chosen: tuple[Window | None, ...]) -> Node:
+        if None not in chosen:
+            return forward(y, w.mT, windows=chosen, **params)
+        counts = (-(-window.size // window.stride) for window in windows)
+        return ir.full((*y.shape[: lead + 1], *counts, w.shape[-2]), 0, y.dtype)
 
-    x = from_axis(w, ())
-    for axis, window in enumerate(windows, lead + 1):
+    def interleaved(w: Node, chosen: tuple[Window | None, ...]) -> Node:
+        if (done := len(chosen)) == rank:
+            return ir.transpose(phase(w, chosen), axes=groups_inside)
+        parts, axis = [], done + 1
+        for taps, window in _phases(windows[done]):
+            kept = ir.slice(w, axis=lead + done, start=taps.start, count=len(taps), step=taps.step) if window else w
+            part = interleaved(kept, (*chosen, window))
+            parts.append(part.reshape(*ir.replaced(part.shape, axis, part.shape[axis], 1)))
+        return ir.concat(*parts, axis=axis + 1).reshape(*ir.replaced(part.shape, axis, part.shape[axis] * len(parts)))
+
+    x = interleaved(w, ())
+    for axis, window in enumerate(windows, 1):
         x = ir.slice(x, axis=axis, start=0, count=window.size, step=1)
-    return x
+    return ir.transpose(x, axes=ir.inverse_permutation(groups_inside))

@@ -22,7 +22,7 @@ from tabane.ir.windows import Windows, framed, steps_of, taps_of
 OUTPUTS, POINTS = 4, 6
 PANEL = 64  # output channels whose transformed weights lie together
 _A, _B = 0.625, 1.5
-_SUMMED_ELEMENTS = 1 << 18  # in all the parts of a weight gradient
+_SUMMED_ELEMENTS = 1 << 19  # in all the parts of a weight gradient
 
 _Value = TypeVar("_Value")
 _MultiplyAdd = Callable[[Any, float, Any], Any]

@@ -19,11 +19,12 @@ from tabane.tensors.functions.arguments import is_sequence
 
 _FILTERED = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # with their numbers of spatial axes
 _NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}  # with where in an output element they look
+_MANY_CHANNELS = 8
 
 
 def resampled(x: Tensor, axis: int, taps: resampling.Taps) -> Tensor:
-    weights = ops.tensor(taps.weights, x.dtype, x.device)
-    return (ops.take(x, taps.places, axis) * along(weights, axis, x)).sum(axis + 1)
+    weights = along(ops.tensor(taps.weights.T, x.dtype, x.device), axis, x)
+    return (ops.take(x, taps.places.T, axis) * weights).sum(axis)
 
 
 def _filtered(x: Tensor, axis: int, count: int, step: float, mode: str, align_corners: bool, antialias: bool) -> Tensor:
@@ -93,11 +94,14 @@ def interpolate(
     if min(*sizes, *counts) < 1:
         raise ShapeError(f"interpolate needs spatial axes that are not empty, got {sizes} to {tuple(counts)}.")
     steps = [1 / f for f in factors if not recompute_scale_factor] or [n / count for n, count in zip(sizes, counts)]
-    for axis, count, step in zip(range(first, x.ndim), counts, steps):
+    # With the channels last, whole vectors move, and neighbouring convolutions have them there already.
+    channels = x.ndim - 1 if x.shape[first - 1] >= _MANY_CHANNELS else first - 1
+    x = ops.moveaxis(x, first - 1, channels)
+    for axis, count, step in zip([each for each in range(first - 1, x.ndim) if each != channels], counts, steps):
         if mode in _NEAREST:
             x = _nearest(x, axis, count, step, mode)
         elif mode == "area":
             x = resampled(x, axis, resampling.bins(x.shape[axis], count))
         else:
             x = _filtered(x, axis, count, step, mode, bool(align_corners), antialias)
-    return narrow(x, input)
+    return narrow(ops.moveaxis(x, channels, first - 1), input)

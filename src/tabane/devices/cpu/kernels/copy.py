@@ -85,9 +85,11 @@ def generate_copy(dtype: DType, stored: DType, precision: DType | None, paired_a
             other, width = 1 - axis, 2 * lanes if axis == paired_axis else lanes
 
             def load(shift: int) -> Value:
-                start, mask = source + at[axis] * strides[axis] + (at[other] + shift) * strides[other], None
+                line, mask = at[other] + shift, None
                 if not is_whole or paired_axis is not None:
-                    mask = first_lanes(extents[axis] - at[axis], width) & (at[other] + shift < extents[other])
+                    mask = first_lanes(extents[axis] - at[axis], width) & (line < extents[other])
+                    line = smaller(line, extents[other] - 1)  # even masked out, a far address is slow to look up
+                start = source + at[axis] * strides[axis] + line * strides[other]
                 if is_dense:
                     for line in range(0, width * stored.itemsize if axis else 0, 64):  # rows are often far apart
                         (start + _AHEAD * row_stride + line // stored.itemsize).prefetch()

@@ -180,8 +180,9 @@ class _Blocks(NamedTuple):
     depth: int
 
 
-def _has_distant_lines(left: View) -> bool:
-    return is_fixed(left.strides[-1]) and left.strides[-1] * left.dtype.itemsize >= _PAGE
+def _line_distance(left: View) -> int:
+    """The bytes from one step in depth to the next."""
+    return left.strides[-1] * left.dtype.itemsize if is_fixed(left.strides[-1]) else 0
 
 
 def _blocks(kernel: Loop, product: Product, form: _Form, panel: int, threads: int) -> _Blocks:
@@ -190,7 +191,7 @@ def _blocks(kernel: Loop, product: Product, form: _Form, panel: int, threads: in
     bytes_each = form.dtype.itemsize >> form.paired
     strip = 4 * _STRIP if form.by_columns else 2 * _STRIP if columns < panel else _STRIP
     deepest = _DEEPEST if is_known else _DEEPEST // 2
-    if form.by_columns or _has_distant_lines(product.left):
+    if form.by_columns or _line_distance(product.left) >= _PAGE:
         deepest = _DEEPEST // 4 << form.paired
     depth_block = _evenly(depth, deepest, 16) if is_known else deepest
     is_staged = form.gathers or form.converts  # again for each block of columns, so those are wider
@@ -218,7 +219,7 @@ def _suits_dots(product: Product, lanes: int) -> bool:
 def _form(product: Product, paired: bool) -> _Form:
     left, gathers = product.left, product.windows is not None
     is_turned = not gathers and left.strides[-2] == 1 and left.strides[-1] != 1
-    is_scattered = is_turned and _has_distant_lines(left) and product.right.shape[-1] >= _WORTH_STAGING
+    is_scattered = is_turned and _line_distance(left) > _PAGE and product.right.shape[-1] >= _WORTH_STAGING
     converts = left.dtype != product.dtype or product.precision is not None or is_scattered
     by_columns = product.sums_pixels or (converts and is_turned)
     return _Form(product.dtype, left.dtype, product.right.dtype, paired, gathers, converts, by_columns, product.cut)
