@@ -65,7 +65,8 @@ def measure(library: Any, seconds: float) -> dict[str, dict[str, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers-python", default=sys.executable, help="a Python that has PyTorch")
-    parser.add_argument("--seconds", type=float, default=0.4, help="each time is the median over this long")
+    parser.add_argument("--seconds", type=float, default=0.15, help="each time is the median over this long")
+    parser.add_argument("--rounds", type=int, default=5, help="the two sides take turns so many times")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
@@ -73,9 +74,18 @@ def main() -> None:
         print(json.dumps(measure(sys.modules[args.child], args.seconds)))
         return
 
+    def run(python: str, library: str) -> Any:
+        return json.loads(
+            subprocess.check_output([python, __file__, f"--child={library}", f"--seconds={args.seconds}"])
+        )
+
+    rounds = [(run(args.peers_python, "torch"), run(sys.executable, "tabane")) for _ in range(args.rounds)]
     theirs, ours = (
-        json.loads(subprocess.check_output([python, __file__, f"--child={library}", f"--seconds={args.seconds}"]))
-        for python, library in [(args.peers_python, "torch"), (sys.executable, "tabane")]
+        {
+            case: {form: statistics.median(run[case][form] for run in runs) for form in forms}
+            for case, forms in runs[0].items()
+        }
+        for runs in zip(*rounds)
     )
     print(f"{'optimizer':15}{'parameters':16}{'Tabane ms':>10}{'PyTorch ms':>12}  {'its form':9}{'speed-up':>8}")
     for case, times in ours.items():

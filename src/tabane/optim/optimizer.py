@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 import difflib
+import itertools
 import numbers
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tabane.ir.errors import TraceError
 from tabane.ir.types import HALVES, Array, widened
 from tabane.nn.loading import fitted
 from tabane.nn.module import clear_gradients
@@ -17,7 +20,7 @@ from tabane.runtime.cache import Cache
 from tabane.tensors import functions as ops
 from tabane.tensors.compile import compile
 from tabane.tensors.core import Tensor, eval
-from tabane.tensors.modes import enable_grad
+from tabane.tensors.modes import current_modes, enable_grad
 from tabane.tensors.variables import Variable
 
 Group = dict[str, Any]
@@ -27,6 +30,7 @@ Update = Callable[[list[Tensor], list[Coefficients]], None]
 _MASTER = "master"
 _LABELS = ("params", "name", "initial_lr")  # the keys of a group that are not hyperparameters
 _CACHED_UPDATES = 64
+_kind, _gradient = operator.attrgetter("_value.kind"), operator.attrgetter("_grad")
 
 
 class Member(NamedTuple):
@@ -124,30 +128,34 @@ class Optimizer:
 
         Even if it raises or is interrupted, either all of them have made the step, or none has.
         """
+        if current_modes().tracing:
+            raise TraceError(f"step() cannot be called inside {current_modes().tracing}, since it reads each .grad.")
         loss = None if closure is None else enable_grad()(closure)()
-        states, steps = self.state, self.steps
-        advanced: dict[Variable, int] = {}
-        gradients: list[Tensor] = []
-        coefficients: list[Coefficients] = []
-        layout: list[Any] = []
-        for group in self.param_groups:
-            positions: dict[int, int] = {}  # parameters of one group and age share their coefficients
-            for p in group["params"]:
-                if (gradient := p.grad) is not None and (kind := p._value.kind).tracked:
-                    if (state := states.get(p)) is None:
-                        state = states[p] = {}
-                        steps.pop(p, None)
-                    step = advanced[p] = steps.get(p, 0) + 1
-                    if step not in positions:
-                        positions[step] = len(coefficients)
-                        coefficients.append(self.coefficients(group, step))
-                    gradients.append(gradient)
-                    layout.append((p, kind, id(state), positions[step]))
-        if not gradients:
+        steps, coefficients = self.steps, list[Coefficients]()
+        parameters, ages, positions = list[Variable](), list[int](), list[int]()
+        for group in self.param_groups:  # with many small parameters, these loops are much of a step's time
+            live = [p for p in group["params"] if p._grad is not None and p._value.kind.tracked]
+            for p in itertools.filterfalse(self.state.__contains__, live):
+                self.state[p] = {}
+                steps.pop(p, None)
+            own = [steps.get(p, 0) + 1 for p in live]
+            shared = {age: i for i, age in enumerate(dict.fromkeys(own), len(coefficients))}
+            coefficients += [self.coefficients(group, age) for age in shared]
+            parameters += live
+            ages += own
+            positions += map(shared.__getitem__, own)
+        if not parameters:
             return loss
-        key = (*layout, *[x is None or x is False for each in coefficients for x in each])
-        update = self._updates.get(key) or self._updates.put(key, self._fused(layout))
-        witness = layout[0][0]
+        switches = [x is None or x is False for each in coefficients for x in each]
+        key = (
+            *map(id, parameters),
+            *map(_kind, parameters),
+            *map(id, map(self.state.get, parameters)),
+            *positions,
+            *switches,
+        )
+        update = self._updates.get(key) or self._updates.put(key, self._fused(parameters, positions))
+        gradients, advanced, witness = list(map(_gradient, parameters)), list(zip(parameters, ages)), parameters[0]
         before = id(witness._value)  # a reference would keep the update from overwriting it
         try:
             update(gradients, coefficients)
@@ -158,10 +166,10 @@ class Optimizer:
             raise
         return loss
 
-    def _fused(self, layout: list[Any]) -> Update:
+    def _fused(self, parameters: list[Variable], positions: list[int]) -> Update:
         """The compiled update of these parameters, each with the position of its coefficients."""
         groups = {p: group for group in self.param_groups for p in group["params"]}
-        parts = [(p, self._prepared(p, groups[p]), position) for p, *_, position in layout]
+        parts = [(p, self._prepared(p, groups[p]), position) for p, position in zip(parameters, positions)]
         rule = self.update_all
 
         @compile(atomic=True)
