@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import typer
 
-from tabane.cli import devices, generate, prepare, train
+from tabane.cli import devices, generate, plan, prepare, train
 
 app = typer.Typer(help="Train language models and sample from them.", add_completion=False)
-for command in (train.train, generate.generate, prepare.prepare, devices.devices):
+for command in (train.train, generate.generate, plan.plan, prepare.prepare, devices.devices):
     app.command()(command)
 
 

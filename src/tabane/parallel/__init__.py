@@ -1,0 +1,1 @@
+"""One model on many ranks: layouts, pipeline schedules and the planner."""
