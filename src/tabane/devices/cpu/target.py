@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 import os
-from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 from tabane.ir.errors import DeviceError
 from tabane.ir.types import DType
+from tabane.runtime.launcher import core_share
 
 
 class Target(NamedTuple):
@@ -57,20 +55,9 @@ class Target(NamedTuple):
         return self.vector_bytes // dtype.itemsize
 
 
-def _cpu_quota() -> float:
-    """A container's share of the processors. Threads beyond it would only wait for each other."""
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
-            if quota > 0:
-                return quota / period
-    return math.inf
-
-
 def thread_count() -> int:
     if setting := os.environ.get("TABANE_NUM_THREADS", "").strip():
         if not setting.isdecimal() or not 1 <= int(setting) <= 1024:
             raise DeviceError(f"TABANE_NUM_THREADS must be a whole number from 1 to 1024, got {setting!r}.")
         return int(setting)
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(usable, _cpu_quota())))
+    return max(1, int(core_share()))
