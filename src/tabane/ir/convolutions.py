@@ -6,8 +6,8 @@ With equal leading axes, which stand for groups, the three arrays are:
     w  (..., *taps, inputs, outputs)
     y  (..., examples, *steps, outputs)
 
-`algorithm` is one of ALGORITHMS, and only affects rounding. `precision` is as for `matmul`, except that an
-algorithm which would magnify its error keeps float32.
+`algorithm` is one of ALGORITHMS, and affects only rounding and how far a NaN spreads within an example.
+`precision` is as for `matmul`, except that an algorithm which would magnify its error keeps float32.
 """
 
 from __future__ import annotations
