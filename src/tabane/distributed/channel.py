@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 
@@ -91,7 +91,7 @@ class Channel:
     def split(self, members: Sequence[int], name: str) -> Steps[Channel]:
         """The channel of these ranks of the group, among which is this one."""
         yield from ()
-        communicator = self._communicator.Split(members[0], members.index(self._rank))
+        communicator = cast("MPI.Intracomm", self._communicator.Split(members[0], members.index(self._rank)))
         return Channel(self.engine, communicator, name, [self.members[x] for x in members], self._nodes)
 
     def _agree(self, what: str) -> Steps[None]:

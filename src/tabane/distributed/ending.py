@@ -80,8 +80,9 @@ class Ending:
 def _start_witness(message: str) -> subprocess.Popen[bytes]:
     """A shell that prints the message if this process dies, since MPICH's launcher gives only its process id.
 
-    It also holds the socket to that launcher, which would otherwise kill it first.
+    It also holds the socket to that launcher, which would otherwise kill it first. Its pause keeps it quiet when the
+    launcher is killing the whole job.
     """
     socket = os.environ.get("PMI_FD", "")
-    command = ["/bin/sh", "-c", 'read line; echo "$0" >&2', message]
+    command = ["/bin/sh", "-c", 'read line; sleep 1; echo "$0" >&2', message]
     return subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[int(socket)] if socket.isdecimal() else [])

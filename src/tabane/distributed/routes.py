@@ -66,7 +66,7 @@ class SharedMemory:
         self.width = _SLOT // size // _LINE * _LINE
         self._window = MPI.Win.Allocate_shared(2 * size * self.width, comm=communicator)
         self._window.Lock_all(MPI.MODE_NOCHECK)
-        memory = [np.frombuffer(self._window.Shared_query(rank)[0], np.uint8) for rank in range(size)]
+        memory = [np.asarray(self._window.Shared_query(rank)[0], np.uint8) for rank in range(size)]
         self._slots, self._other_slots = zip(*(x[: 2 * size * self.width].reshape(2, size, -1) for x in memory))
 
     def scatter(self, parts: Sequence[Array]) -> Steps[Sequence[Array]]:
