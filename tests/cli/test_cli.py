@@ -1,5 +1,6 @@
 import functools
 import json
+import os
 import re
 import shlex
 import shutil
@@ -35,8 +36,9 @@ def tabane(capsys):
     def run(line, status=0):
         assert main(shlex.split(line)) == status
         out, err = capsys.readouterr()
-        assert re.fullmatch(r"error: .+\n" if status in (1, 2) else "", err)
-        return err or out
+        assert re.fullmatch(r"error: .+\n" if status in (1, 2) else r"(note: .+\n)?", err)
+        run.note = err
+        return err if status in (1, 2) else out
 
     return run
 
@@ -66,7 +68,8 @@ def test_a_trained_model_continues_a_prompt(tabane):
     samples = [tabane(f"generate runs/book --tokens 20 --temperature 5 --seed {seed}") for seed in (1, 1, 2)]
     assert samples[0] == samples[1] != samples[2]
     assert tabane("generate runs/book --prompt 'the c' --top-k 1 --top-p 0.5 --stop zz --stop ' o'") == "the café is\n"
-    assert len(tabane("generate runs/book --tokens 100")) == 101  # past the context of 32
+    assert len(tabane("generate runs/book --tokens 100")) == 101 and "at most 32 tokens" in tabane.note
+    assert len(tabane("generate runs/book --tokens 32")) == 33 and not tabane.note
     assert "context of 32" in tabane(f"generate runs/book --prompt {'e' * 33}", 1)
     assert "chat template" in tabane("generate runs/book --chat --prompt the", 1)
     assert "no 'Z'" in tabane("generate runs/book --prompt Z", 1)
@@ -108,6 +111,9 @@ def test_a_pretrained_model_is_tuned_and_sampled(tabane, lora):
         ids = tokenizer.encode("the café is open\nthe")
         assert load_trained("runs/book")[0].cross_entropy(ids[:-1], ids[1:]).item() < 0.7 * losses[0]
         assert tabane("generate runs/book --prompt the --tokens 3").startswith("the")
+        for name in ("base", "runs/book"):
+            assert "would pass the model's context" in tabane(f"generate {name} --tokens 300", 1)
+            assert tabane(f"generate {name} --prompt the").startswith("the") and not tabane.note
         assert "and is now 3" in tabane(f"{command} --lora 3", 1)
 
         base.lm_head.weight.assign(base.lm_head.weight * 2)
@@ -274,3 +280,14 @@ def test_the_module_lists_the_cpu_and_reference_devices():
     out = subprocess.check_output([sys.executable, "-m", "tabane", "devices"], text=True)
     assert re.findall(r"^\w+", out, re.M) == ["cpu", "reference"]
     assert out.count("(default)") == 1
+
+
+def test_an_ascii_locale_takes_any_text_and_names():
+    def run(*arguments):
+        settings = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "TABANE_DEVICE": "reference"}
+        return subprocess.check_output([sys.executable, "-m", "tabane", *arguments], env=settings).decode()
+
+    Path("book.txt").rename("本.txt")
+    Path("run.toml").write_text("texts = '本.txt'\nout = '走る'\ntensorboard = true", encoding="utf-8")
+    assert "tabane generate '走る'" in run("train", "--config", "run.toml", "--steps", "1", *TINY.split())
+    assert run("generate", "走る", "--prompt", "café", "--stop", "é", "--tokens", "0") == "caf\\xe9\n"

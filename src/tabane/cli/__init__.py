@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from tabane.cli import devices, generate, plan, prepare, train
+from tabane.cli.encodings import let_anything_be_printed
 
 app = typer.Typer(help="Train language models and sample from them.", add_completion=False)
 for command in (train.train, generate.generate, plan.plan, prepare.prepare, devices.devices):
@@ -17,6 +18,7 @@ for command in (train.train, generate.generate, plan.plan, prepare.prepare, devi
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status. What a user can put right is reported in one line."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    let_anything_be_printed()
     try:
         return typer.main.get_command(app).main(list(arguments) or ["--help"], "tabane", standalone_mode=False) or 0
     except typer.TyperException as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from typer import BadParameter, Context
 
+from tabane.cli.encodings import as_argument
 from tabane.data.lines import decoded
 
 
@@ -60,4 +61,4 @@ def _as_typed(value: Any, is_flag: bool = False) -> str:
     """As on the command line, so that the same checks apply. Given a float for an integer, they would round it."""
     if not isinstance(value, str | int | float) or (isinstance(value, bool) and not is_flag):
         raise BadParameter(f"it takes one number or string, got {value!r:.60}.")
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return as_argument(str(int(value) if isinstance(value, float) and value.is_integer() else value))

@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +12,7 @@ from rich.text import Text
 from typer import Argument, Exit, Option
 
 from tabane import models
+from tabane.cli.encodings import as_text
 from tabane.data import corpus
 from tabane.data.corpus import Rules
 from tabane.data.corpus.documents import Unit
@@ -77,9 +77,9 @@ def prepare(
             out,
             rules,
             unit=unit,
-            field=field,
+            field=as_text(field),
             tokenizer=models.load_tokenizer(str(tokenizer)) if is_named else tokenizer,
-            end_token=end_token,
+            end_token=end_token and as_text(end_token),
             vocab_size=vocab_size,
             sample_bytes=sample_mib and sample_mib << 20,
             shard_size=shard_mib << 20,
@@ -87,13 +87,9 @@ def prepare(
             overwrite=overwrite,
             progress=show,
         )
-    summary = (
-        f"{report}\n\nWrote {report.tokens:,} tokens, from a vocabulary of {report.vocab_size:,}, to {str(out)!r}."
-    )
+    print(f"{report}\n\nWrote {report.tokens:,} tokens, from a vocabulary of {report.vocab_size:,}, to {str(out)!r}.")
     if (share := sum(x.bytes for x in report.dropped.values()) / report.read.bytes) > _MUCH:
-        summary += f"\nNote that {share:.0%} of the text was dropped. --keep REASON switches a reason off."
-    encoding = sys.stdout.encoding or "utf-8"
-    print(summary.encode(encoding, "backslashreplace").decode(encoding))
+        print(f"Note that {share:.0%} of the text was dropped. --keep REASON switches a reason off.")
 
 
 @contextlib.contextmanager

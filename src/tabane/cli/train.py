@@ -89,7 +89,7 @@ def train(
         raise Exit(128 + stop.signal) from None
     print(f"Validation loss {loss:.4f}. The checkpoint is in {folder}. A sample:\n")
     tb.seed(seed)
-    print_sample(trainer.model, trainer.tokenizer)
+    print_sample(trainer.model, trainer.tokenizer, forget=isinstance(origin, Preset))
     print(f"\nFor more: tabane generate {shlex.quote(str(folder))} --prompt TEXT")
 
 

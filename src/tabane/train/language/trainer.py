@@ -84,7 +84,11 @@ class LanguageTrainer(Trainer):
 
 def load_trained(folder: FilePath) -> tuple[LanguageModel, Tokenizer | Vocabulary]:
     """The model of a run, in eval mode, and its tokenizer. A pretrained origin must be as it was."""
-    checkpoint = Checkpoint.load(folder)
+    return trained_model(Checkpoint.load(folder), str(folder))[:2]
+
+
+def trained_model(checkpoint: Checkpoint, folder: str) -> tuple[LanguageModel, Tokenizer | Vocabulary, bool]:
+    """Those two, and whether the model started from new weights."""
     if not {"model", "recipe"} <= checkpoint.settings.keys() or "tokenizer" not in checkpoint.parts:
         raise tb.FormatError(f"`tabane train` did not write the run in {folder}; read it with Checkpoint.load.")
     saved = checkpoint.settings["model"]
@@ -92,7 +96,7 @@ def load_trained(folder: FilePath) -> tuple[LanguageModel, Tokenizer | Vocabular
     if settings.get("sha256") != saved.get("sha256"):
         raise ValueError(f"{saved['pretrained']} has changed since this run started from it; restore it.")
     TrainedWeights(model).load_state_dict(checkpoint.parts["model"])
-    return model.eval(), pretrained or OwnTokenizer(**checkpoint.parts["tokenizer"]).build(str(folder))
+    return model.eval(), pretrained or OwnTokenizer(**checkpoint.parts["tokenizer"]).build(folder), pretrained is None
 
 
 def _window(given: int | None, context: int | None, usual: int, is_pretrained: bool) -> int:
