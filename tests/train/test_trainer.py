@@ -10,8 +10,9 @@ import tabane as tb
 from tabane import nn, optim
 from tabane.data import Arrays, DataLoader
 from tabane.nn import functional as F
+from tabane.optim import lr_scheduler as S
 from tabane.runtime.counters import counters
-from tabane.train import Trainer, count_targets
+from tabane.train import Checkpoint, Trainer, count_targets
 
 
 def weights(model):
@@ -186,6 +187,7 @@ def test_a_loss_that_is_not_finite_names_its_step():
     ("mistake", "message"),
     [
         (lambda: new_trainer(accumulate=0), "accumulate must be 1 or more"),
+        (lambda: new_trainer(schedule=new_trainer().schedule), "another optimizer"),
         (lambda: new_trainer(precision="float16"), "float32 or bfloat16"),
         (lambda: new_trainer(validation=None, evaluate_every=2), "give validation="),
         (lambda: new_trainer(validation=iter([])), "only once"),
@@ -201,3 +203,43 @@ def test_a_loss_that_is_not_finite_names_its_step():
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mistake()
+
+
+def scalar_trainer(make_schedule, **options):
+    model = scalar_model()
+    optimizer, loader = optim.SGD(model.parameters(), lr=0.1), DataLoader(np.float32([1, 2, 3]))
+    return Trainer(
+        model, lambda x: (model.w * x).sum(), optimizer, loader, schedule=make_schedule(optimizer), **options
+    )
+
+
+def test_a_metric_is_averaged_over_the_batches_that_give_it():
+    def metrics(x):
+        return {"loss": tb.tensor(x).sum(), "odd" if x[0] % 2 else "even": x[0]}
+
+    trainer = scalar_trainer(lambda _: None, validation=list(np.float32([[1], [2], [9]])), validation_fn=metrics)
+    assert trainer.evaluate() == {"loss": 4, "odd": 5, "even": 2}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda o, x: S.OneCycleLR(o, 1, 10, pct_start=x),
+        lambda o, x: S.SequentialLR(o, [S.LinearLR(o), S.ExponentialLR(o, x)], [5]),
+    ],
+)
+def test_a_change_deep_in_a_schedule_is_refused(tmp_path, make):
+    for _ in range(2):
+        with scalar_trainer(lambda o: make(o, 0.3)).resumable(tmp_path):
+            pass
+    with (
+        pytest.raises(ValueError, match=r"schedule .* was"),
+        scalar_trainer(lambda o: make(o, 0.5)).resumable(tmp_path),
+    ):
+        pass
+
+
+def test_a_checkpoint_makes_its_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Checkpoint.of({"model": scalar_model()}, 3).save("~/runs/best")
+    assert Checkpoint.load(tmp_path / "runs/best").step == 3

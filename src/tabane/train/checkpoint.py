@@ -53,7 +53,8 @@ class Checkpoint:
 
     def save(self, folder: FilePath) -> None:
         header = dict(zip(_RESERVED, (_FORMAT, _VERSION, self.step, self.random, self.settings)))
-        tb.save(Path(folder, FILE_NAME), header | self.parts)
+        (folder := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
+        tb.save(folder / FILE_NAME, header | self.parts)
 
     @classmethod
     def load(cls, folder: FilePath) -> Self:

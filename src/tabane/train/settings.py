@@ -17,8 +17,13 @@ def settings_of(optimizer: optim.Optimizer | optim.SAM, schedule: LRScheduler | 
     groups = {f"group {number}": _plain(group) for number, group in enumerate(optimizer.param_groups)}
     return {
         "optimizer": {"class": type(inner).__name__, "rho": getattr(optimizer, "rho", None), **groups},
-        "schedule": schedule and {"class": type(schedule).__name__, **_plain(vars(schedule))},
+        "schedule": schedule and _of_schedule(schedule),
     }
+
+
+def _of_schedule(schedule: LRScheduler) -> dict[str, Any]:
+    inner = {f"part {number}": _of_schedule(x) for number, x in enumerate(getattr(schedule, "schedulers", ()))}
+    return {"class": type(schedule).__name__, **_plain(vars(schedule)), **inner}
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:

@@ -67,6 +67,8 @@ class Trainer:
     ) -> None:
         if not isinstance(loader, DataLoader):
             raise TypeError(f"Trainer needs a DataLoader, got a {type(loader).__name__}; pass DataLoader(examples).")
+        if schedule and schedule.optimizer.param_groups is not optimizer.param_groups:
+            raise ValueError("the schedule was made for another optimizer; make it for the Trainer's.")
         if precision not in ("float32", "bfloat16"):
             raise ValueError(f"precision must be float32 or bfloat16, got {precision!r}.")
         if validation is None and (evaluate_every, validation_fn) != (None, None):
@@ -217,6 +219,9 @@ def _named(result: Any) -> Mapping[str, Any]:
 
 
 def _averaged(means: Iterable[Metrics], weights: Iterable[float]) -> Metrics:
-    pairs = list(zip(means, weights))
-    total = sum(weight for _, weight in pairs)
-    return {name: sum(each[name] * weight for each, weight in pairs) / total for name in pairs[0][0]}
+    """Each metric's mean over the batches that give it."""
+    pairs: dict[str, list[tuple[float, float]]] = {}
+    for each, weight in zip(means, weights):
+        for name, x in each.items():
+            pairs.setdefault(name, []).append((x * weight, weight))
+    return {name: sum(x for x, _ in found) / sum(weight for _, weight in found) for name, found in pairs.items()}

@@ -46,16 +46,16 @@ class OneCycleLR(LRScheduler):
             raise ValueError(f"div_factor and final_div_factor must be above 0, got {div_factor}, {final_div_factor}.")
         if anneal_strategy not in _CURVES:
             raise ValueError(f"anneal_strategy must be 'cos' or 'linear', got {anneal_strategy!r}.")
-        self.total_steps, self._curve = total_steps, _CURVES[anneal_strategy]
+        self.total_steps, self.anneal_strategy = total_steps, anneal_strategy
 
         # The curve joins these corners. Each group has a rate and a momentum for each.
         top, middle = pct_start * total_steps - 1, int(bool(three_phase))
-        self._corners = [0, top, *[2 * top] * middle, total_steps - 1]
-        self._rates = [
+        self.corners = [0, top, *[2 * top] * middle, total_steps - 1]
+        self.rates = [
             [peak / div_factor, peak, *[peak / div_factor] * middle, peak / div_factor / final_div_factor]
             for peak in per_group("max_lr", max_lr, optimizer)
         ]
-        self._momenta: list[list[float]] = []
+        self.momenta: list[list[float]] = []
         if cycle_momentum:
             if not all("momentum" in group or "betas" in group for group in optimizer.param_groups):
                 raise ValueError("cycle_momentum needs an optimizer with momentum or betas; pass cycle_momentum=False.")
@@ -63,20 +63,21 @@ class OneCycleLR(LRScheduler):
             for low, high in zip(lows, per_group("max_momentum", max_momentum, optimizer)):
                 check_range("base_momentum", low, below=1)
                 check_range("max_momentum", high, below=1)
-                self._momenta.append([high, low, *[high] * middle, high])
+                self.momenta.append([high, low, *[high] * middle, high])
         super().__init__(optimizer, last_epoch)
 
     def settings_at(self, step: int, bases: list[float]) -> list[Group]:
         if step > self.total_steps:
             raise ValueError(f"OneCycleLR has {self.total_steps} total_steps, and this is step {step}.")
-        settings: list[Group] = [{"lr": self._along(rates, step)} for rates in self._rates]
-        for each, group, momenta in zip(settings, self.optimizer.param_groups, self._momenta):
+        settings: list[Group] = [{"lr": self._along(rates, step)} for rates in self.rates]
+        for each, group, momenta in zip(settings, self.optimizer.param_groups, self.momenta):
             momentum = self._along(momenta, step)
             each.update({"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum})
         return settings
 
     def _along(self, values: list[float], step: int) -> float:
-        for start, stop, first, last in zip(self._corners, self._corners[1:], values, values[1:]):
+        for start, stop, first, last in zip(self.corners, self.corners[1:], values, values[1:]):
             if step <= stop:
-                return self._curve(first, last, (step - start) / (stop - start)) if stop > start else last
+                curve = _CURVES[self.anneal_strategy]
+                return curve(first, last, (step - start) / (stop - start)) if stop > start else last
         return values[-1]
