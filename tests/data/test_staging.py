@@ -213,9 +213,11 @@ def test_nothing_is_decompressed_past_the_stated_size(served, source):
     assert staged(served.cache) == []
 
 
-def test_a_restart_reuses_whole_copies_only(served):
+@pytest.mark.parametrize("damage", [flipped, lambda x: x[:100]])
+def test_a_restart_reuses_undamaged_copies_only(served, damage):
     list(Shards(served.url, served.cache))
-    os.truncate(staged(served.cache)[0], 100)
+    path = staged(served.cache)[0]
+    path.write_bytes(damage(path.read_bytes()))
     assert np.array_equal(list(Shards(served.url, served.cache)), ROWS)
     assert served.requests.total() == 7
 

@@ -57,6 +57,7 @@ class Shards:
         self.blocks = self._parts.sizes if self._cache else None
         self._mapped: Callable[[Path], Array] = functools.lru_cache(_OPEN_MAPS)(_map)
         self._paths: dict[int, Path] = {}
+        self._checked: set[Path] = set()
         if not self._cache:
             for number in range(len(manifest.shards)):
                 self.fetch(number)
@@ -85,7 +86,7 @@ class Shards:
         """The local file of one shard, which is staged first if need be."""
         shard = self.manifest.shards[number]
         if self._cache:
-            path = stage(self._source, shard, bool(self.manifest.compression), self._cache)
+            path = stage(self._source, shard, bool(self.manifest.compression), self._cache, self._checked)
         else:
             path = Path(self._source.folder or "", shard.file)
             if (size := path.stat().st_size) != shard.size:

@@ -1,6 +1,6 @@
 """Copying a shard to local disk, decompressed and checked on the way.
 
-A copy is named by its checksum and appears by renaming, so a file of that name is whole, whoever staged it.
+A copy is named by its checksum and appears by renaming. One that is found there is checked before it is first used.
 """
 
 from __future__ import annotations
@@ -32,16 +32,20 @@ def damaged(where: object, fault: str) -> FormatError:
     return FormatError(f"the shard {where} is damaged: {fault}; copy or write it again.")
 
 
-def stage(source: Source, shard: Shard, is_compressed: bool, cache: Path) -> Path:
-    """The shard's local copy, which is made now unless it exists or another thread or process is making it."""
+def stage(source: Source, shard: Shard, is_compressed: bool, cache: Path, checked: set[Path]) -> Path:
+    """The shard's local copy, which is made now unless it exists or another thread or process is making it.
+
+    `checked` collects the copies that are known to be right, so that each is hashed once.
+    """
     path = cache / f"{shard.sha256}.shard"
-    if _is_staged(path, shard):
+    if _is_staged(path, shard, checked):
         return path
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with _locked(path.with_suffix(".lock")):
-            if not _is_staged(path, shard):
+            if not _is_staged(path, shard, checked):
                 _write(contents(source, shard, is_compressed), shard.size, path)
+                checked.add(path)
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise
@@ -93,8 +97,14 @@ def _decompressed(chunks: Iterator[bytes], where: str) -> Iterator[bytes]:
         raise damaged(where, str(error)) from None
 
 
-def _is_staged(path: Path, shard: Shard) -> bool:
-    return path.is_file() and path.stat().st_size == shard.size
+def _is_staged(path: Path, shard: Shard, checked: set[Path]) -> bool:
+    if not path.is_file() or path.stat().st_size != shard.size:
+        return False
+    if path not in checked:
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() == shard.sha256:
+                checked.add(path)
+    return path in checked
 
 
 def _write(chunks: Generator[bytes], size: int, path: Path) -> None:
