@@ -124,6 +124,7 @@ def test_records_are_the_same_text_however_they_were_saved(tmp_path):
         "メモ帳.JSONL": "\r\n\r\n".join(lines).encode("utf-8-sig"),
         "packed.jsonl.gz": gzip.compress("\n".join(lines).encode()),
     }
+    saved["plain.txt.gz"] = gzip.compress(saved["plain.txt"].replace(b"\n", b"\r\n"))
     for name, contents in saved.items():
         (tmp_path / name).write_bytes(contents)
     assert len({open_texts(tmp_path / name).examples(8, None).identity["sha256"] for name in saved}) == 1

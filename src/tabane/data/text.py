@@ -6,20 +6,20 @@ import hashlib
 import os
 import unicodedata
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from tabane.data.lines import decoded
+from tabane.data.lines import decoded, opened
 from tabane.ir.types import Array
 
 _HELD_OUT = 10  # one part in this many, at the end, is for validation
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """A UTF-8 file's text, without a byte-order mark and with every line ending as a newline."""
-    text = decoded(Path(path).read_bytes(), path).replace("\r\n", "\n").replace("\r", "\n")
+    """A UTF-8 file's text, without a byte-order mark and with every line ending as a newline. It may be a `.gz`."""
+    with opened(path) as file:
+        text = decoded(file.read().encode("latin-1"), path)
     if not text.strip():
         raise ValueError(f"{path} is empty; give a file with text in it.")
     return text

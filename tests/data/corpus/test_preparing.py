@@ -163,3 +163,8 @@ def test_a_refusal_leaves_nothing(options, error, message):
 def test_another_folder_is_not_opened():
     with pytest.raises(tb.FormatError, match="not a prepared corpus"):
         open_prepared(".")
+
+
+def test_a_field_needs_records():
+    with pytest.raises(ValueError, match="--unit record"):
+        prepare("a.txt", "out", field="body")

@@ -17,7 +17,7 @@ import numpy as np
 from tabane.data.arguments import at_least
 from tabane.data.corpus import tokenizing
 from tabane.data.corpus.cleaning import Cleaner, Section
-from tabane.data.corpus.documents import Unit, documents
+from tabane.data.corpus.documents import Unit, documents, unit_of
 from tabane.data.corpus.output import appearing
 from tabane.data.corpus.prepared import KEY, REPORT
 from tabane.data.corpus.report import Report
@@ -66,6 +66,8 @@ def prepare(
     paths = _inputs(texts)
     if unit not in get_args(Unit):
         raise ValueError(f"unit must be one of {', '.join(get_args(Unit))}, got {unit!r}.")
+    if field != "text" and not any(unit_of(path, unit) == "record" for path in paths):
+        raise ValueError(f"the field {field!r} is one of records, and no file is read as such; give --unit record.")
     if tokenizer is not None and (vocab_size, sample_bytes) != (None, None):
         raise ValueError("a vocabulary size or a sample is for training a tokenizer, and one is given; leave it out.")
     if tokenizer is None and end_token is not None:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tabane.data import Corpus, read_records, read_text
-from tabane.data.lines import FilePath
+from tabane.data.lines import FilePath, is_json_lines
 from tabane.data.manifest import MANIFEST
 from tabane.tensors.serialization import FormatError
 from tabane.train.language.prepared import PreparedTexts
 from tabane.train.language.texts import Conversations, RunningText, Texts
-
-_JSON_LINES = re.compile(r"\.(jsonl|ndjson|json)(\.gz)?$", re.IGNORECASE)
 
 
 def open_texts(*sources: FilePath, cache: FilePath | None = None) -> Texts:
@@ -33,7 +30,7 @@ def open_texts(*sources: FilePath, cache: FilePath | None = None) -> Texts:
         return PreparedTexts(prepared[0], cache)
     if cache is not None:
         raise ValueError("a cache is for staging a prepared corpus, and none is given; leave it out.")
-    if not any(map(_is_json_lines, paths)):
+    if not any(map(is_json_lines, paths)):
         return RunningText(Corpus.from_files(paths) if paths else Corpus.from_python_docs())
     return _records(paths)
 
@@ -49,12 +46,8 @@ def _records(paths: Sequence[Path]) -> Texts:
     return RunningText(Corpus(text, " + ".join(map(str, paths))), documents)
 
 
-def _is_json_lines(path: Path) -> bool:
-    return bool(_JSON_LINES.search(path.name))
-
-
 def _is_chat(path: Path) -> bool:
-    if not _is_json_lines(path):
+    if not is_json_lines(path):
         return False
     for _, record in read_records(path):
         return "messages" in record
@@ -62,7 +55,7 @@ def _is_chat(path: Path) -> bool:
 
 
 def _documents(path: Path) -> Iterator[str]:
-    if not _is_json_lines(path):
+    if not is_json_lines(path):
         yield read_text(path)
         return
     for line, record in read_records(path):
