@@ -89,12 +89,34 @@ def test_one_cycle_moves_the_momentum_the_other_way(cls):
         schedule.step()
 
 
-@pytest.mark.parametrize(
-    "upset", [lambda o: S.ExponentialLR(o, 0.5).step(), lambda o: o.add_param_group({"params": []})]
-)
-def test_rates_that_something_else_has_set_are_not_overwritten(upset):
+@pytest.mark.parametrize("name", sorted(SCHEDULES.keys() - {"one cycle"}))
+@pytest.mark.parametrize("steps_before_saving", [0, 1])
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_added_group_joins_and_resumes(name, steps_before_saving, order):
+    make, expected = SCHEDULES[name]
+    schedule, resumed = make(optim.SAM(fresh(), None)), make(optim.SAM(fresh(), None))
+    schedule.step()
+    for each in (schedule, resumed):
+        each.optimizer.optimizer.add_param_group({"params": [nn.Parameter(0.0)], "lr": 5})
+    for _ in range(steps_before_saving):
+        schedule.step()
+    for old, new in [(schedule.optimizer, resumed.optimizer), (schedule, resumed)][::order]:
+        new.load_state_dict(old.state_dict())
+    assert (found := rates(resumed, 2 - steps_before_saving)) == rates(schedule, 2 - steps_before_saving)
+    assert found[-1] == pytest.approx(np.multiply(expected[3], [1, 3, 5]))
+
+
+@pytest.mark.parametrize("make", [SCHEDULES["one cycle"][0], lambda o: S.LambdaLR(o, [abs, abs])])
+def test_a_schedule_with_settings_for_each_group_refuses_another(make):
+    schedule = make(fresh())
+    schedule.optimizer.add_param_group({"params": []})
+    with pytest.raises(ValueError, match="settings for 2 groups, and there are now 3"):
+        schedule.step()
+
+
+def test_rates_that_something_else_has_set_are_not_overwritten():
     schedule = S.StepLR(fresh(), 5)
-    upset(schedule.optimizer)
+    S.ExponentialLR(schedule.optimizer, 0.5).step()
     with pytest.raises(RuntimeError, match=r"left the groups' rates at \[1.0, 3.0\]"):
         schedule.step()
 

@@ -45,13 +45,19 @@ class LRScheduler:
         return [{"lr": self.lr_at(step, base)} for base in bases]
 
     def step(self) -> None:
-        if (present := [group["lr"] for group in self.optimizer.param_groups]) != self._last_lr:
+        """A group that was added since the last call joins now, with its own rate as its base."""
+        rates, known = [group["lr"] for group in self.optimizer.param_groups], len(self._last_lr)
+        if rates[:known] != self._last_lr:
             raise RuntimeError(
-                f"{type(self).__name__} left the groups' rates at {self._last_lr}, and they are now {present}. "
+                f"{type(self).__name__} left the groups' rates at {self._last_lr}, and they are now {rates}. "
                 "To resume, load the schedule's state as well as the optimizer's. To combine schedules, use "
-                "SequentialLR or LambdaLR. After adding a group or setting a rate, make a new schedule."
+                "SequentialLR or LambdaLR. After setting a rate, make a new schedule."
             )
-        self._move_to(self.last_epoch + 1, self.base_lrs)
+        added = self.optimizer.param_groups[known:]
+        bases = [float(group.get("initial_lr", group["lr"])) for group in added]
+        self._move_to(self.last_epoch + 1, self.base_lrs + bases)
+        for group, base in zip(added, bases):
+            group["initial_lr"] = base
 
     def get_last_lr(self) -> list[float]:
         """Each group's rate for the optimizer's next step."""
@@ -65,7 +71,7 @@ class LRScheduler:
         """Goes to that position, and sets the rates. If it raises, nothing has changed."""
         count = len(self.optimizer.param_groups)
         match state_dict:
-            case {"last_epoch": step, "base_lrs": [*bases]} if len(bases) == count:
+            case {"last_epoch": step, "base_lrs": [*bases]} if len(self.base_lrs) <= len(bases) <= count:
                 check_count("last_epoch", step)
                 for base in bases:
                     check_range("each of base_lrs", base)
@@ -78,6 +84,11 @@ class LRScheduler:
 
     def _move_to(self, step: int, bases: list[float]) -> None:
         settings = self.settings_at(int(step), bases)
+        if len(settings) < len(bases):
+            raise ValueError(
+                f"{type(self).__name__} has settings for {len(settings)} groups, and there are now {len(bases)}; "
+                "add the group before making it."
+            )
         rates = [float(each["lr"]) for each in settings]
         for rate in rates:
             check_range(f"{type(self).__name__}'s rate at step {step}", rate)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from tabane.optim.lr_scheduler import curves
@@ -19,10 +20,12 @@ class LambdaLR(LRScheduler):
 
     def __init__(self, optimizer: Scheduled, lr_lambda: _Factor | Sequence[_Factor], last_epoch: int = -1) -> None:
         self.lr_lambdas: list[_Factor] = per_group("lr_lambda", lr_lambda, optimizer)
+        self._is_shared = callable(lr_lambda)
         super().__init__(optimizer, last_epoch)
 
     def settings_at(self, step: int, bases: list[float]) -> list[Group]:
-        return [{"lr": base * factor(step)} for base, factor in zip(bases, self.lr_lambdas)]
+        factors = itertools.cycle(self.lr_lambdas) if self._is_shared else self.lr_lambdas
+        return [{"lr": base * factor(step)} for base, factor in zip(bases, factors)]
 
 
 class StepLR(LRScheduler):
