@@ -117,3 +117,11 @@ def test_half_of_each_class_is_held_out():
 def test_mistakes_are_named(mistake, words):
     with pytest.raises((ValueError, TypeError), match=words):
         mistake()
+
+
+def test_an_example_left_over_does_not_trip_batch_norm():
+    task = A.Task(lambda: nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64)), bars(0, 18), epochs=1, batch_size=4)
+    with tb.device("reference"):
+        train, _ = task.split()
+        assert task.fit(train)[1].num_batches_tracked.item() == 2
+    assert sum(len(batch.labels) for batch in train.batches(4)) == 9

@@ -208,6 +208,7 @@ def test_a_loaders_noise_differs_by_example_and_epoch_and_not_by_workers():
         (lambda: A.RandomHorizontalFlip()(IMAGES[0, 0]), tb.ShapeError, r"got \(10, 12\)"),
         (lambda: A.RandomHorizontalFlip()(IMAGES.astype(int)), tb.DTypeError, "int64"),
         (lambda: A.RandomHorizontalFlip()({"image": IMAGES}), TypeError, "a dict"),
+        (lambda: A.RandomHorizontalFlip()(IMAGES[:, 0], LABELS), tb.ShapeError, "their channel"),
         (lambda: A.RandomCrop(0), ValueError, "height"),
         (lambda: A.RandomCrop(8, -1), ValueError, "padding"),
         (lambda: A.RandomCrop(8, 10, padding_mode="reflect")(IMAGES), tb.ShapeError, "mirror 9"),

@@ -47,6 +47,11 @@ class Transform:
         if images.ndim == 4:
             images, *rest = self.forward_with(images, *rest)
         elif images.batch_size is None:
+            if rest and len(images) > 4 and getattr(rest[0], "shape", None) == (len(images),):
+                raise ShapeError(
+                    f"{name} needs images (N, C, H, W), got {images.shape} with {len(images)} labels; "
+                    "give grey ones their channel with images[:, None]."
+                )
             images, *rest = self.forward_with(images[None], *rest)
             images = images[0]
         else:

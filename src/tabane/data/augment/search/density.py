@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tabane.data.augment.operations import OPERATIONS
 from tabane.data.augment.policy import Policy
 from tabane.data.augment.search.space import SearchSpace
 from tabane.data.augment.search.task import Report, Task
+from tabane.data.extras import from_extra
 from tabane.nn.functional.arguments import check_sizes
 from tabane.tensors import random
 
-if TYPE_CHECKING:
-    import optuna
 
-
-def _new_study() -> optuna.Study:
-    try:
-        import optuna
-    except ImportError as error:
-        raise ImportError("search_by_density needs Optuna: pip install 'tabane[search]'.") from error
+def _new_study() -> Any:
+    optuna = from_extra("optuna", "search")
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
@@ -29,7 +24,7 @@ def _new_study() -> optuna.Study:
         optuna.logging.set_verbosity(verbosity)
 
 
-def _suggestions(trial: optuna.Trial, space: SearchSpace) -> Iterator[tuple[str, float, float]]:
+def _suggestions(trial: Any, space: SearchSpace) -> Iterator[tuple[str, float, float]]:
     for i in range(space.size):
         name = trial.suggest_categorical(f"operation {i}", tuple(space.operations))
         magnitude = trial.suggest_float(f"magnitude {i}", 0, 1) if OPERATIONS[name].has_magnitude else 0

@@ -45,10 +45,12 @@ class Examples(NamedTuple):
     def sample(self, count: int) -> Examples:
         return self.rows(random.randint(count, 0, len(self.labels)).numpy())
 
-    def batches(self, size: int, shuffle: bool = False) -> Iterator[Examples]:
+    def batches(self, size: int, training: bool = False) -> Iterator[Examples]:
+        """Training shuffles, and leaves out a last batch of one example, which batch norm would refuse."""
         count = len(self.labels)
-        order = random.permutation(count).numpy() if shuffle else np.arange(count)
-        return (self.rows(order[start : start + size]) for start in range(0, count, size))
+        order = random.permutation(count).numpy() if training else np.arange(count)
+        stop = count - 1 if training and count > size and count % size == 1 else count
+        return (self.rows(order[start : start + size]) for start in range(0, stop, size))
 
     def inputs(self, policy: Policy | None = None) -> Tensor:
         return to_unit(ops.asarray(policy(self.images) if policy else self.images))
@@ -96,7 +98,7 @@ class Task:
         model = self.make_model()
         optimizer = self.make_optimizer(model.parameters())
         for _ in range(self.epochs):
-            for batch in examples.batches(self.batch_size, shuffle=True):
+            for batch in examples.batches(self.batch_size, training=True):
                 optimizer.zero_grad()
                 cross_entropy(model(batch.inputs(policy)), batch.labels).backward()
                 optimizer.step()
