@@ -9,7 +9,8 @@ import numpy as np
 
 import tabane as tb
 from tabane import nn, optim
-from tabane.data import Corpus, all_windows, random_windows
+from tabane.data import Corpus, DataLoader, TokenWindows
+from tabane.data.windows import windows_at
 from tabane.models import GPT2, GPT2Config
 
 BATCH, CONTEXT, BETAS, DECAY = 12, 64, (0.9, 0.99), 0.1
@@ -36,7 +37,8 @@ def train(name: str, corpus: Corpus, args: argparse.Namespace) -> str:
     parameters, optimizer = list(model.parameters()), OPTIMIZERS[name](model, args)
     schedule = optim.lr_scheduler.WarmupCosineLR(optimizer, min(100, args.steps // 10), args.steps, final_ratio=0.1)
     for done in range(args.steps):
-        loss = model.loss(*random_windows(training, BATCH, CONTEXT, np.random.default_rng([done, args.seed])))
+        starts = np.random.default_rng([done, args.seed]).integers(len(training) - CONTEXT, size=BATCH)
+        loss = model.loss(*windows_at(training, starts, CONTEXT))
         optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -48,7 +50,7 @@ def train(name: str, corpus: Corpus, args: argparse.Namespace) -> str:
             )
     seconds, count = time.perf_counter() - start, len(validation) - 1
     with tb.no_grad():
-        batches = all_windows(validation, BATCH, CONTEXT)
+        batches = DataLoader(TokenWindows(validation, CONTEXT), BATCH)
         total = math.fsum(float(model.eval().cross_entropy(*batch, reduction="sum")) for batch in batches)
     return f"{name:6} validation loss {total / count:.4f} over {count:,} characters, trained in {seconds:.1f} s"
 

@@ -11,7 +11,7 @@ from tabane.data.loader import DataLoader
 from tabane.data.shards import Shards, ShardWriter
 from tabane.data.text import Corpus, Vocabulary, read_text
 from tabane.data.token_windows import TokenWindows
-from tabane.data.windows import PADDING, Batch, all_windows, padded, random_windows
+from tabane.data.windows import PADDING, Batch, padded
 
 __all__ = [
     "PADDING",
@@ -29,10 +29,8 @@ __all__ = [
     "TextLines",
     "TokenWindows",
     "Vocabulary",
-    "all_windows",
     "default_collate",
     "padded",
-    "random_windows",
     "read_idx",
     "read_image",
     "read_lines",

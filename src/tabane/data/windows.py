@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,18 +18,6 @@ def windows_at(tokens: Array, starts: Array, length: int) -> Batch:
     windows = tokens.take(positions, mode="clip").astype(np.int64)
     has_target = positions[:, 1:] < len(tokens)
     return np.where(has_target, windows[:, :-1], 0), np.where(has_target, windows[:, 1:], PADDING)
-
-
-def random_windows(tokens: Array, batch: int, length: int, rng: np.random.Generator) -> Batch:
-    if len(tokens) <= length:
-        raise ValueError(f"a window of {length} and its targets need {length + 1} tokens, got {len(tokens)}.")
-    return windows_at(tokens, rng.integers(len(tokens) - length, size=batch), length)
-
-
-def all_windows(tokens: Array, batch: int, length: int) -> Iterator[Batch]:
-    """Every token after the first is a target exactly once. The last batch is padded to the others' shape."""
-    for start in range(0, len(tokens) - 1, batch * length):
-        yield windows_at(tokens, start + length * np.arange(batch), length)
 
 
 def padded(examples: Sequence[Batch]) -> Batch:
