@@ -30,7 +30,7 @@ class LRScheduler:
         if last_epoch >= 0 and any("initial_lr" not in group for group in groups):
             raise ValueError("last_epoch needs 'initial_lr' in each group; load the optimizer's state first.")
         self.optimizer = optimizer
-        initial = [float(group["initial_lr" if "initial_lr" in group else "lr"]) for group in groups]
+        initial = list(map(_initial_lr, groups))
         restarts = self._from_initial_lr or last_epoch >= 0
         self._move_to(last_epoch + 1, initial if restarts else [float(group["lr"]) for group in groups])
         for group, lr in zip(groups, initial):
@@ -54,7 +54,7 @@ class LRScheduler:
                 "SequentialLR or LambdaLR. After setting a rate, make a new schedule."
             )
         added = self.optimizer.param_groups[known:]
-        bases = [float(group.get("initial_lr", group["lr"])) for group in added]
+        bases = list(map(_initial_lr, added))
         self._move_to(self.last_epoch + 1, self.base_lrs + bases)
         for group, base in zip(added, bases):
             group["initial_lr"] = base
@@ -97,6 +97,10 @@ class LRScheduler:
         self.last_epoch: int = int(step)
         self.base_lrs: list[float] = bases
         self._last_lr: list[float] = rates
+
+
+def _initial_lr(group: Group) -> float:
+    return float(group["initial_lr" if "initial_lr" in group else "lr"])
 
 
 def groups_of(optimizer: Scheduled) -> list[Group]:
