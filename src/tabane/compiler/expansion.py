@@ -14,6 +14,7 @@ from tabane.ir.lengths import is_fixed
 from tabane.ir.softmax_attention import extras_of
 from tabane.ir.types import int64
 from tabane.ir.windows import Windows, framed
+from tabane.transforms.rearranged import Rearranged
 
 _FEW_HEADS = 8
 _KEYS_PER_PART = 512
@@ -32,45 +33,21 @@ def _pooling(primitive: ir.Primitive, *operands: Node, windows: Windows) -> Node
 
 
 class _Sorter:
-    """Puts rows in the order of their choices. What is computed row by row from sorted rows stays sorted."""
+    """Puts rows in the order of their choices, with those that made none last."""
 
     def __init__(self, choices: Node, groups: int) -> None:
-        if choices.ndim > 1:
-            choices = _flat(choices, 1)
-            choices, groups = choices + ir.positions(choices.shape, 0) * groups, groups * choices.shape[0]
-        self._order, self._ranks, self.starts = routines.sort_choices(
-            choices.reshape(choices.size), groups=groups
-        ).results
-        self._sorted: dict[Node, Node] = {}
-
-    def unsorted(self, rows: Node) -> Node:
-        found = ir.gather(rows, self._ranks)
-        self._sorted[found] = rows
-        return found
-
-    def sorted(self, x: Node) -> Node:
-        """`x` as a matrix of sorted rows."""
-        queue, shape = [x], _flat(x, 1).shape
-        for node in queue:
-            if node not in self._sorted and self._is_row_wise(node, shape):
-                queue += (each for each in node.operands if each not in queue)
-        for node in sorted(set(queue) - self._sorted.keys(), key=lambda node: node.serial):
-            if not self._is_row_wise(node, shape):
-                found = ir.refilled(node, shape) or ir.gather(node.reshape(*shape), self._order)
-            elif node.primitive is ir.reshape:
-                found = self._sorted[node.operands[0]]
-            else:
-                assert node.primitive
-                found = node.primitive(*map(self._sorted.__getitem__, node.operands), **node.params)
-            self._sorted[node] = found
-        return self._sorted[x]
-
-    def _is_row_wise(self, node: Node, shape: Sequence[int]) -> bool:
-        if node.serial < self.starts.serial:  # it cannot come from sorted rows
-            return False
-        if node.primitive is ir.reshape:
-            return node.operands[0].shape[-1:] == shape[-1:]
-        return isinstance(node.primitive, ir.Elementwise)
+        choices = _flat(choices, 1)
+        total, self.has_chosen = groups * choices.shape[0], (choices < groups).reshape(choices.size, 1)
+        # The total may be a Length, which cannot be a constant.
+        past = ir.broadcast(
+            ir.slice(ir.iota(size=total + 1), axis=0, start=total, count=1, step=1), shape=choices.shape
+        )
+        flat = ir.where(choices < groups, choices + ir.positions(choices.shape, 0) * groups, past).reshape(choices.size)
+        order, ranks, starts = routines.sort_choices(flat, groups=total + 1).results
+        self.starts = ir.slice(starts, axis=0, start=0, count=total + 1, step=1)
+        self.rows = Rearranged(
+            lambda x: ir.gather(x, order), lambda y: ir.where(self.has_chosen, ir.gather(y, ranks), 0), flat
+        )
 
 
 def _split_by_keys(q: Node, k: Node, v: Node, *rest: Node, given: tuple[str, ...], **params: Any) -> list[Node] | None:
@@ -102,13 +79,13 @@ def expanded(program: Program) -> Program:
     sorter = functools.cache(_Sorter)
 
     def grouped_matmul(x: Node, w: Node, choices: Node, **params: Any) -> Node:
-        rows = sorter(choices, w.shape[-3])
-        y = routines.sorted_matmul(rows.sorted(x), _flat(w, 2), rows.starts, **params)
-        return rows.unsorted(y).reshape(*x.shape[:-1], w.shape[-1])
+        sort = sorter(choices, w.shape[-3])
+        y = routines.sorted_matmul(sort.rows.there(x), _flat(w, 2), sort.starts, **params)
+        return sort.rows.back(y).reshape(*x.shape[:-1], w.shape[-1])
 
     def grouped_weights(x: Node, y: Node, choices: Node, groups: int, **params: Any) -> Node:
-        rows = sorter(choices, groups)
-        w = routines.sorted_weights(rows.sorted(x), rows.sorted(y), rows.starts, **params)
+        sort = sorter(choices, groups)
+        w = routines.sorted_weights(sort.rows.there(x), sort.rows.there(y), sort.starts, **params)
         return w.reshape(*x.shape[:-2], groups, *w.shape[1:])
 
     rules: dict[ir.Primitive | None, Callable[..., Any]] = {

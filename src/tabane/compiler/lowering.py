@@ -15,6 +15,7 @@ from tabane.compiler.expressions import Expression, Form, applied, load
 from tabane.compiler.kernels import Kernel, Whole
 from tabane.compiler.layout import PRODUCTS
 from tabane.compiler.loops import reduction_loops
+from tabane.compiler.overlap import overlapped
 from tabane.compiler.placement import Placement
 from tabane.compiler.products import lower_product
 from tabane.compiler.views import Storage, View
@@ -96,7 +97,7 @@ class _Lowering(Placement):
             self.tables[storage := Storage(node.type.nbytes)] = node.params["bits"]
             return load(View.dense(storage, node.type))
         if primitive is ir.iota:
-            return load(View.iota(node.size))
+            return load(View.iota(node.size)._replace(offset=node.params.get("start", 0)))
         if move := _movement(node):
             return self._moved(node, move)
         if primitive is ir.gather:
@@ -192,4 +193,6 @@ def lower(program: Program, convention: Convention) -> Lowered:
         if convention.placed and x.size and (storage in outputs or storage in lowering.inputs):
             storage = lowering.write(View.fresh(x.type), lowering.values[x]).storage
         outputs.append(storage)
-    return Lowered(lowering.schedule.pruned(outputs), lowering.inputs, list(filter(None, outputs)), lowering.tables)
+    return Lowered(
+        overlapped(lowering.schedule.pruned(outputs)), lowering.inputs, list(filter(None, outputs)), lowering.tables
+    )

@@ -58,7 +58,7 @@ class View(NamedTuple):
     @property
     def has_rows(self) -> bool:
         """Whether the last axis is contiguous."""
-        return self.strides[-1] == 1 or self.shape[-1] == 1
+        return self.strides[-1:] == (1,) or self.shape[-1:] in ((), (1,))
 
     @property
     def covers_storage(self) -> bool:

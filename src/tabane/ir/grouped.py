@@ -1,4 +1,5 @@
-"""Products in which each row chooses its matrix, as a token chooses an expert. The choices must be in range.
+"""Products in which each row chooses its matrix, as a token chooses an expert. A row
+whose choice is the number of groups has none, gives zeros and costs nothing; no other may be out of range.
 
 With equal leading axes, the arrays are x (..., rows, inputs), w (..., groups, inputs, outputs), y (..., rows, outputs)
 and the int64 choices (..., rows). `precision` is as for `matmul`.
@@ -24,7 +25,7 @@ def _members(choices: Array, groups: int) -> Iterator[tuple[Shape, tuple[Any, ..
 
 
 def _product_reference(x: Array, w: Array, choices: Array, precision: DType | None = None) -> Array:
-    y = np.empty((*x.shape[:-1], w.shape[-1]), x.dtype)
+    y = np.zeros((*x.shape[:-1], w.shape[-1]), x.dtype)
     for matrix, rows in _members(choices, w.shape[-3]):
         y[rows] = rounded(x[rows], precision) @ rounded(w[matrix], precision)
     return y

@@ -64,7 +64,7 @@ check_index: Primitive = Primitive(
 
 def _simplify_gather(x: Node, *indices: Node) -> Node | None:
     shape = indices[0].shape + x.shape[len(indices) :]
-    if x.primitive is iota:
+    if x.primitive is iota and "start" not in x.params:
         return indices[0]
     if x.size and all(index.primitive is constant for index in indices):
         for axis, index in enumerate(indices):

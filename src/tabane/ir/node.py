@@ -31,6 +31,8 @@ class Primitive:
         expansion: the same function composed of other primitives. It supplies a missing gradient.
         heavy: whether the result is worth keeping for the backward pass, instead of being recomputed.
         marker: it exists only for a transform to see, and devices run its expansion.
+        transient: its result is never kept for the backward pass, which makes it again just before it is read.
+        listed: whether it is in PRIMITIVES, which holds those that one process can test by themselves.
     """
 
     name: str
@@ -42,9 +44,12 @@ class Primitive:
     expansion: Callable[..., Any] | None = None
     heavy: bool = False
     marker: bool = False
+    transient: bool = False
+    listed: bool = True
 
     def __post_init__(self) -> None:
-        PRIMITIVES[self.name] = self
+        if self.listed:
+            PRIMITIVES[self.name] = self
 
     def __call__(self, *operands: Node, **params: Any) -> Node:
         """Applies the primitive. Where it has several results, they are the `results` of the returned node."""

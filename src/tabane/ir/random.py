@@ -38,28 +38,30 @@ def _spread(key: Shape, shape: Shape) -> Shape:
     return (*key, *(1,) * len(shape))
 
 
-def _reference(key: Array, *like: Array, shape: Shape) -> Any:
-    counters = np.arange(math.prod(shape), dtype=int64).reshape(shape)
+def _reference(key: Array, *like: Array, shape: Shape, piece: int = 0) -> Any:
+    counters = np.arange(math.prod(shape), dtype=int64).reshape(shape) + piece * math.prod(shape)
     return _threefry(*np.broadcast_arrays(key.reshape(_spread(key.shape, shape)), counters))
 
 
-def _expansion(key: Node, *like: Node, shape: Shape) -> Node:
-    counters = broadcast(iota(size=math.prod(shape)).reshape(*shape), shape=key.shape + shape)
-    return threefry(key.reshape(*_spread(key.shape, shape)), counters)
+def _expansion(key: Node, *like: Node, shape: Shape, piece: int = 0) -> Node:
+    size = math.prod(shape)
+    counters = (iota(size=size, start=piece * size) if piece else iota(size=size)).reshape(*shape)
+    return threefry(key.reshape(*_spread(key.shape, shape)), broadcast(counters, shape=key.shape + shape))
 
 
-def _batch(size: int, batched: Sequence[bool], key: Node, *like: Node, shape: Shape) -> Node:
+def _batch(size: int, batched: Sequence[bool], key: Node, *like: Node, shape: Shape, **piece: int) -> Node:
     if batched[0]:  # separate draws that run together: each keeps the bits that it would have had alone
-        return random_bits(*all_batched(size, batched, (key, *like)), shape=shape)
+        return random_bits(*all_batched(size, batched, (key, *like)), shape=shape, **piece)
     assert not key.ndim, "a batch of separate draws is formed last"
-    return random_bits(key, *like, shape=(size, *shape))
+    return random_bits(key, *like, shape=(size, *shape), **piece)
 
 
 # 64 random bits per element of `shape` for each key. The `like` operands are never read: they make one draw
-# cover every example when they are batched.
+# cover every example when they are batched. With `piece`, they are the bits of that one among equal pieces of a
+# larger draw.
 random_bits: Primitive = Primitive(
     "random_bits",
-    infer=lambda key, *like, shape: Type(key.shape + shape, int64),
+    infer=lambda key, *like, shape, piece=0: Type(key.shape + shape, int64),
     reference=_reference,
     batch=_batch,
     expansion=_expansion,

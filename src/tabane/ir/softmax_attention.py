@@ -1,7 +1,7 @@
 """Attention and its gradient, which are primitives so that a kernel never holds all the scores.
 
 The operands have equal leading axes and no empty axis. After those that are always there come the fields of `Extras`
-that the parameter `given` names.
+that the parameter `given` names. Dropout numbers the keys from the parameter `offset`, if there is one.
 """
 
 from __future__ import annotations
@@ -60,11 +60,13 @@ def _scores(q: Node, k: Node, extras: Extras[Node], scale: float) -> Node:
     return where(keys < extras.stop, scores, -math.inf) if extras.stop else scores
 
 
-def _dropped(x: Node, extras: Extras[Node], dropout: float) -> Node:
+def _dropped(x: Node, extras: Extras[Node], dropout: float, offset: int) -> Node:
     if not extras.seeds:
         return x
     threshold, gain = dropout_rule(dropout)
-    return where(threefry(extras.seeds, positions(x.shape, x.ndim - 1)).astype(uint32) > threshold, x * gain, 0)
+    return where(
+        threefry(extras.seeds, positions(x.shape, x.ndim - 1) + offset).astype(uint32) > threshold, x * gain, 0
+    )
 
 
 def _finite(shift: Node) -> Node:
@@ -72,19 +74,25 @@ def _finite(shift: Node) -> Node:
     return where(equal(shift, -math.inf), 0, shift)
 
 
-def _expansion(q: Node, k: Node, v: Node, *rest: Node, scale: float, dropout: float, given: tuple[str]) -> list[Node]:
+def _expansion(
+    q: Node, k: Node, v: Node, *rest: Node, scale: float, dropout: float, given: tuple[str], offset: int = 0
+) -> list[Node]:
     extras, last = extras_of(rest, given), (q.ndim - 1,)
     scores = _scores(q, k, extras, scale)
     top = _finite(reduce_max(scores, axes=last))
     total = reduce_sum(weights := exp(scores - top), axes=last)
-    return [matmul(_dropped(weights / where(equal(total, 0), 1, total), extras, dropout), v), top + log(total)]
+    return [matmul(_dropped(weights / where(equal(total, 0), 1, total), extras, dropout, offset), v), top + log(total)]
 
 
-def _weights_and_slopes(*operands: Node, scale: float, dropout: float, given: tuple[str]) -> tuple[Node, Node]:
+def _weights_and_slopes(
+    *operands: Node, scale: float, dropout: float, given: tuple[str], offset: int = 0
+) -> tuple[Node, Node]:
     """What multiplied the values, and the cotangent of the scores."""
     (q, k, v, g, log_total, baseline), extras = operands[:6], extras_of(operands, given)
     weights = exp(_scores(q, k, extras, scale) - _finite(log_total))
-    return _dropped(weights, extras, dropout), weights * (_dropped(matmul(g, v.mT), extras, dropout) - baseline)
+    return _dropped(weights, extras, dropout, offset), weights * (
+        _dropped(matmul(g, v.mT), extras, dropout, offset) - baseline
+    )
 
 
 def _gradient_expansion(q: Node, k: Node, v: Node, g: Node, *rest: Node, **params: Any) -> list[Node]:

@@ -16,7 +16,11 @@ constant = Primitive(
     reference=lambda bits, type: np.broadcast_to(np.frombuffer(bits, type.dtype)[0], type.shape),
 )
 
-iota = Primitive("iota", infer=lambda size: Type((size,), int64), reference=lambda size: np.arange(size, dtype=int64))
+iota = Primitive(
+    "iota",
+    infer=lambda size, start=0: Type((size,), int64),
+    reference=lambda size, start=0: np.arange(start, start + size, dtype=int64),
+)
 
 
 # Small arrays of coefficients. Not for users' data: every byte is part of the Program.

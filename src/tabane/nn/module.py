@@ -271,7 +271,12 @@ class Module(Watched):
 
 def clear_gradients(parameters: Iterable[Variable], set_to_none: bool) -> None:
     for parameter in parameters:
-        parameter.grad = None if set_to_none or parameter.grad is None else ops.zeros_like(parameter.grad)
+        if set_to_none:
+            parameter.grad = None
+        elif parameter.grad is not None:
+            parameter._grad = ops.zeros_like(parameter.grad)  # of a shard's shape, if that is what this rank has
+        if parameter.sharing:
+            parameter.sharing.forget(parameter)
 
 
 def _distinct(members: list[tuple[str, _Member]], remove_duplicate: bool) -> Iterator[tuple[str, _Member]]:

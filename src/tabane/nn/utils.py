@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from tabane.tensors import functions as ops
 from tabane.tensors.compile import compile
 from tabane.tensors.core import Tensor
+from tabane.tensors.sharing import sharings_of
 from tabane.tensors.variables import Leaf
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
@@ -38,11 +40,26 @@ def _norm(gradients: list[Tensor], order: float) -> Tensor:
 
 
 @compile
-def _scaled(gradients: list[Tensor], max_norm: float, order: float) -> tuple[Tensor, list[Tensor]]:
+def _scaled(gradients: list[Tensor], norm: Tensor | None, max_norm: float, order: float) -> tuple[Tensor, list[Tensor]]:
     gradients = [g.detach() for g in gradients]
-    norm = _norm(gradients, float(order))
+    norm = _norm(gradients, float(order)) if norm is None else norm
     factor = (max_norm / (norm + 1e-6)).clip(max=1.0)
     return norm, [g * factor.astype(g.dtype) for g in gradients]
+
+
+_compiled_norm = compile(lambda gradients, order: _norm(gradients, float(order)))
+
+
+def _norm_over_ranks(parameters: list[Any], order: float) -> Tensor | None:
+    """None if this rank has all of every gradient. Otherwise each element counts once, wherever it is."""
+    if not (split := [sharing for sharing in sharings_of(parameters) if sharing.is_split]):
+        return None
+    gradients = _gradients(parameters)
+    norms = [_compiled_norm([g for p, g in gradients.items() if p.sharing not in split], order)]
+    for sharing in split:
+        own = [gradients[p] for p in parameters if p in gradients and p.sharing is sharing and sharing.is_primary(p)]
+        norms.append(sharing.joint_norm(_compiled_norm(own, order), order))
+    return _norm(norms, order)
 
 
 def clip_grad_norm_(
@@ -54,8 +71,9 @@ def clip_grad_norm_(
     """
     if not max_norm >= 0:
         raise ValueError(f"clip_grad_norm_ needs a max_norm of 0 or more, got {max_norm}.")
-    gradients = _gradients(parameters)
-    norm, scaled = _scaled(list(gradients.values()), max_norm, float(norm_type))
+    given = list(dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters))
+    gradients, order = _gradients(given), float(norm_type)
+    norm, scaled = _scaled(list(gradients.values()), _norm_over_ranks(given, order), max_norm, order)
     if error_if_nonfinite and not math.isfinite(norm):
         raise RuntimeError(f"the gradients' norm is {norm.item()}, so they cannot be clipped; they are unchanged.")
     _replace(gradients, scaled)

@@ -47,6 +47,8 @@ class Muon(Optimizer):
             0.2·√max(outputs, inputs) instead, so that AdamW's learning rate and weight decay suit it.
     """
 
+    needs_whole_weights = True
+
     def __init__(
         self,
         params: Iterable[Variable] | Iterable[Group],

@@ -21,6 +21,7 @@ from tabane.tensors import functions as ops
 from tabane.tensors.compile import compile
 from tabane.tensors.core import Tensor, eval
 from tabane.tensors.modes import current_modes, enable_grad
+from tabane.tensors.sharing import refuse_split, sharings_of
 from tabane.tensors.variables import Variable
 
 Group = dict[str, Any]
@@ -30,7 +31,7 @@ Update = Callable[[list[Tensor], list[Coefficients]], None]
 _MASTER = "master"
 _LABELS = ("params", "name", "initial_lr")  # the keys of a group that are not hyperparameters
 _CACHED_UPDATES = 64
-_kind, _gradient = operator.attrgetter("_value.kind"), operator.attrgetter("_grad")
+_kind, _gradient, _sharing = map(operator.attrgetter, ("_value.kind", "_grad", "sharing"))
 
 
 class Member(NamedTuple):
@@ -51,6 +52,8 @@ class Optimizer:
             the float32 copy that collects updates too small for 16 bits. Removing an entry starts it afresh.
         steps: for each of those, how many updates it has had.
     """
+
+    needs_whole_weights = False  # because its update is not elementwise
 
     def __init__(self, params: Iterable[Variable] | Iterable[Group], defaults: Group) -> None:
         self.check(defaults)
@@ -146,6 +149,9 @@ class Optimizer:
             positions += map(shared.__getitem__, own)
         if not parameters:
             return loss
+        sharings = sharings_of(parameters) if any(map(_sharing, parameters)) else []
+        if self.needs_whole_weights and sharings:
+            refuse_split(type(self).__name__, parameters)
         switches = [x is None or x is False for each in coefficients for x in each]
         key = (
             *map(id, parameters),
@@ -155,7 +161,11 @@ class Optimizer:
             *switches,
         )
         update = self._updates.get(key) or self._updates.put(key, self._fused(parameters, positions))
-        gradients, advanced, witness = list(map(_gradient, parameters)), list(zip(parameters, ages)), parameters[0]
+        gradients, advanced, witness = (
+            list(map(_gradient, parameters)),
+            list(zip(parameters, ages)),
+            _held(parameters[0]),
+        )
         before = id(witness._value)  # a reference would keep the update from overwriting it
         try:
             update(gradients, coefficients)
@@ -164,12 +174,14 @@ class Optimizer:
             if id(witness._value) != before:  # an interrupt can arrive when the update is complete
                 steps.update(advanced)
             raise
+        for sharing in sharings:
+            sharing.after_update(parameters)
         return loss
 
     def _fused(self, parameters: list[Variable], positions: list[int]) -> Update:
         """The compiled update of these parameters, each with the position of its coefficients."""
         groups = {p: group for group in self.param_groups for p in group["params"]}
-        parts = [(p, self._prepared(p, groups[p]), position) for p, position in zip(parameters, positions)]
+        parts = [(_held(p), self._prepared(p, groups[p]), position) for p, position in zip(parameters, positions)]
         rule = self.update_all
 
         @compile(atomic=True)
@@ -190,7 +202,9 @@ class Optimizer:
     def _prepared(self, parameter: Variable, group: Group) -> dict[str, Variable]:
         """A parameter's state: created at first, and converted if the parameter has been."""
         state, dtype = self.state[parameter], widened(parameter.dtype)
-        for name, array in self._initial(parameter, group).items():
+        for name, array in self._initial(_held(parameter), group).items():
+            if name in state and state[name].shape != array.shape and parameter.sharing:  # it was loaded whole
+                state[name] = Variable(parameter.sharing.cut(parameter, state[name]))
             if name not in state:
                 state[name] = Variable(ops.tensor(array, dtype, parameter.device))
         for variable in state.values():
@@ -203,8 +217,9 @@ class Optimizer:
         state, groups, start = {}, [], 0
         for group in self.param_groups:
             for index, p in enumerate(group["params"], start):
-                if p in self.state and p in self.steps:
-                    state[str(index)] = {"step": self.steps[p]} | {k: v.detach() for k, v in self.state[p].items()}
+                if p in self.state and p in self.steps and p.held is not None:
+                    own = self._prepared(p, group) if p.sharing else self.state[p]
+                    state[str(index)] = {"step": self.steps[p]} | {name: x.detach() for name, x in own.items()}
             indices = list(range(start, start := start + len(group["params"])))
             groups.append({name: _plain(value) for name, value in group.items()} | {"params": indices})
         return {"state": state, "param_groups": groups}
@@ -247,7 +262,12 @@ class Optimizer:
     def _loaded_state(
         self, key: str, saved: Mapping[str, Any], parameter: Variable, group: Group
     ) -> tuple[int, dict[str, Variable]]:
+        """The saved arrays may be whole, or those of this rank's part."""
         shapes = {name: array.shape for name, array in self.init(parameter, group).items()}
+        own = parameter.shape if parameter.held is None else parameter.held.shape
+        shapes |= {
+            name: own for name, x in saved.items() if own != parameter.shape and getattr(x, "shape", None) == own
+        }
         if missing := [name for name in ("step", *shapes) if name not in saved]:
             raise ValueError(f"load_state_dict needs {missing} in {key!r}, got only {list(saved)}.")
         step = _plain(saved["step"])
@@ -269,6 +289,11 @@ class Optimizer:
             for group in self.param_groups
         ]
         return "\n".join([f"{type(self).__name__}(", *lines, ")"])
+
+
+def _held(parameter: Variable) -> Variable:
+    assert parameter.held is not None, "a parameter of another stage has no gradient here"
+    return parameter.held
 
 
 def _full_weight(parameter: Variable, state: dict[str, Variable]) -> Tensor:

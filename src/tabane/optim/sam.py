@@ -14,6 +14,7 @@ from tabane.tensors.compile import compile
 from tabane.tensors.core import Tensor
 from tabane.tensors.graph import set_all
 from tabane.tensors.modes import enable_grad
+from tabane.tensors.sharing import refuse_split
 from tabane.tensors.variables import Variable
 
 _Result = TypeVar("_Result")
@@ -56,6 +57,7 @@ class SAM:
         The closure computes the loss and calls `backward()`. Each call starts with no gradients and makes the same
         random draws, so both drop the same units. If it raises, the weights are as they were.
         """
+        refuse_split("SAM", (p for group in self.param_groups for p in group["params"]))
         position = random_stream.get_state()
         result = self._gradients_from(closure)
         uphill = {

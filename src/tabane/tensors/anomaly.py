@@ -21,7 +21,7 @@ from tabane.tensors.modes import changed, current_modes
 from tabane.tensors.origins import running_module, user_line
 from tabane.transforms.simplify import without_markers
 
-_Propagate = Callable[[Sequence[Call], dict[Value, Value], Sequence[int] | None, bool], Any]
+_Propagate = Callable[..., Any]
 _differentiated: ContextVar[Call | None] = ContextVar("differentiated", default=None)
 
 
@@ -48,13 +48,15 @@ def call_by_call(propagate: _Propagate) -> _Propagate:
     """Makes a backward pass, under `detect_anomaly`, record a separate gradient for each forward call."""
 
     @functools.wraps(propagate)
-    def checked(calls: Sequence[Call], cotangents: dict[Value, Value], masks: Sequence[int] | None, grad: bool) -> Any:
+    def checked(
+        calls: Sequence[Call], cotangents: dict[Value, Value], masks: Sequence[int] | None, *flags: bool
+    ) -> Any:
         if not current_modes().anomaly:
-            return propagate(calls, cotangents, masks, grad)
+            return propagate(calls, cotangents, masks, *flags)
         for i in reversed(range(len(calls))):
             token = _differentiated.set(calls[i])
             try:
-                propagate(calls[i : i + 1], cotangents, masks and masks[i : i + 1], grad)
+                propagate(calls[i : i + 1], cotangents, masks and masks[i : i + 1], *flags)
             finally:
                 _differentiated.reset(token)
         return None

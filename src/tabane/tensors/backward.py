@@ -15,6 +15,7 @@ from tabane.tensors.kinds import Kind, kind_of
 from tabane.tensors.modes import current_modes
 from tabane.tensors.operands import as_value
 from tabane.tensors.recording import apply_stored, converted, wrap
+from tabane.tensors.sharing import sharings_of
 from tabane.tensors.tape import history, propagate, release
 
 
@@ -72,16 +73,32 @@ def backward(loss: Tensor, gradient: Any, retain_graph: bool, create_graph: bool
         if unsettled:  # the work of earlier steps runs apart from this one's, so that each step's structure recurs
             evaluate(unsettled)
         cotangents = {root: seed_for(root, gradient, create_graph)}
-        batch = propagate(calls, cotangents, None, create_graph)
-        totals: dict[Any, Tensor] = {}
-        for value, leaf in leaves:
-            if (found := cotangents.get(value)) is not None:
-                if (earlier := totals.get(leaf, leaf._grad)) is not None or found.kind.dtype in HALVES:
-                    found = _accumulated(earlier, found, create_graph)
-                totals[leaf] = wrap(found)
+        sharings = sharings_of(leaf for _, leaf in leaves)
+        if sharings and create_graph:
+            raise GradientError(
+                "backward(create_graph=True) cannot pass through the reduction over ranks; use tb.grad."
+            )
+        batch = propagate(calls, cotangents, None, create_graph, bool(sharings))
+        totals = _totals(leaves, cotangents, create_graph)
+        shared = {leaf: totals.pop(leaf) for leaf in list(totals) if leaf.sharing} if sharings else {}
         set_all(totals, "_grad", totals.values())
         if not (retain_graph or create_graph):
             batch.release() if batch else release(calls)
+        del calls, starts, leaves, cotangents, batch  # or all that they hold would be stored
+        for sharing in sharings:
+            sharing.reduce(shared)
+
+
+def _totals(leaves: list[tuple[Value, Any]], cotangents: dict[Value, Value], grad: bool) -> dict[Any, Tensor]:
+    """Each leaf's gradient so far. For a leaf that ranks share, only what is new."""
+    totals: dict[Any, Tensor] = {}
+    for value, leaf in leaves:
+        if (found := cotangents.get(value)) is not None:
+            earlier = totals.get(leaf, None if leaf.sharing else leaf._grad)
+            if earlier is not None or found.kind.dtype in HALVES:
+                found = _accumulated(earlier, found, grad)
+            totals[leaf] = wrap(found)
+    return totals
 
 
 def _accumulated(earlier: Tensor | None, gradient: Value, grad: bool) -> Value:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 
+from tabane.ir import Program
 from tabane.ir.types import FLOATS
 from tabane.runtime.cache import Cache
 from tabane.tensors.anomaly import is_stepped_into
@@ -21,6 +22,7 @@ from tabane.tensors.recording import wrap
 from tabane.tensors.shortcuts import MISS, Shortcut, shortcut_to
 from tabane.tensors.trees import tree_map
 from tabane.tensors.variants import Variant, is_number
+from tabane.transforms.checkpoint import checkpointed
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _VARIANTS = 16  # traces kept for one signature, which differ in a pinned number or a guarded binding
@@ -80,7 +82,7 @@ def compile(function: _Function | None = None, *, atomic: bool = False) -> Any:
     With `atomic`, each call runs at once and may overwrite the Variables that it assigns in place. If it fails, or
     is interrupted, either all of them have changed or none has. Optimizers are written this way.
     """
-    return functools.partial(compile, atomic=atomic) if function is None else _compiled(function, atomic, False)
+    return functools.partial(compile, atomic=atomic) if function is None else compiled(function, atomic)
 
 
 def checkpoint(function: _Function) -> _Function:
@@ -89,10 +91,13 @@ def checkpoint(function: _Function) -> _Function:
     Results and gradients are the same. Random draws repeat, and buffers are updated once. The function is traced as by
     `tb.compile`, so make the checkpoint once and call it many times.
     """
-    return _compiled(function, False, True)
+    return compiled(function, transform=checkpointed)
 
 
-def _compiled(function: _Function, atomic: bool, recomputes: bool) -> _Function:
+def compiled(
+    function: _Function, atomic: bool = False, transform: Callable[[Program], Program] | None = None
+) -> _Function:
+    """`compile`, with each trace's Program replaced by an equivalent one."""
     traces: Cache[tuple[Any, ...], list[Variant]] = Cache(256)
 
     # By the shape of the argument at `telling`, once calls have been seen to differ in it.
@@ -106,7 +111,7 @@ def _compiled(function: _Function, atomic: bool, recomputes: bool) -> _Function:
     def trace_anew(
         key: tuple[Any, ...], arguments: Any, values: list[Value], numbers: list[Any], modes: Modes
     ) -> Variant:
-        variant = Variant(function, arguments, values, numbers, modes, atomic, recomputes)
+        variant = Variant(function, arguments, values, numbers, modes, atomic, transform)
         variant.holds(numbers)  # numbers that belong to an enclosing trace learn what was pinned
         variant.objects = [
             weakref.ref(x, lambda _: forget(key)) if type(x).__weakrefoffset__ else x for x in variant.objects
@@ -121,7 +126,7 @@ def _compiled(function: _Function, atomic: bool, recomputes: bool) -> _Function:
             telling = next((i for i, x in enumerate(args) if isinstance(x, Tensor | np.ndarray)), None)
         shortcuts.put(shape, [shortcut, *others[: _SHORTCUTS - 1]])
 
-    def compiled(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         modes = current_modes()
         shape = None if telling is None or len(args) <= telling else _shape_of(args[telling])
         for shortcut in shortcuts.get(shape, ()):
@@ -152,6 +157,6 @@ def _compiled(function: _Function, atomic: bool, recomputes: bool) -> _Function:
 
     def locked(*args: Any, **kwargs: Any) -> Any:
         with lock:  # from reading the Variables to writing them, so that no other thread's update is lost
-            return compiled(*args, **kwargs)
+            return call(*args, **kwargs)
 
-    return cast(_Function, functools.update_wrapper(locked if atomic else compiled, function, updated=()))
+    return cast(_Function, functools.update_wrapper(locked if atomic else call, function, updated=()))

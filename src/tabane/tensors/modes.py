@@ -34,6 +34,7 @@ class Modes:
     anomaly: bool  # only ever with `eager`
     autobatch: bool
     precision: DType | None  # what products round their float32 operands to
+    piece: int | None  # the batch is this one among equal pieces of a larger one, for which random numbers are drawn
 
     @functools.cached_property
     def device(self) -> Device:
@@ -46,7 +47,7 @@ class Modes:
 
 
 _interned = functools.cache(Modes)
-_initial = _interned(True, False, None, os.environ.get("TABANE_DEVICE") or "cpu", float32, False, True, None)
+_initial = _interned(True, False, None, os.environ.get("TABANE_DEVICE") or "cpu", float32, False, True, None, None)
 _modes = ContextVar("modes", default=_initial)
 current_modes = _modes.get
 # The open blocks, each with the modes before it. Threads and examples may share a `changed`, so it holds no state.

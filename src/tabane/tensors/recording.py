@@ -100,6 +100,14 @@ def _common_batch(name: str, kinds: Sequence[Kind]) -> int | None:
     return sizes[0] if sizes else None
 
 
+def _for_piece(program: Program, piece: int) -> Program:
+    return program.rewritten(
+        lambda x, operands: (
+            ir.random_bits(*operands, **x.params, piece=piece) if x.primitive is ir.random_bits else None
+        )
+    )
+
+
 def _trace(rule: Callable[..., Any], kinds: tuple[Kind, ...], statics: tuple[Any, ...], modes: Modes) -> Operation:
     name = rule.__name__.strip("_")
     device, batch = common_device(name, kinds) or modes.device, _common_batch(name, kinds)
@@ -108,6 +116,8 @@ def _trace(rule: Callable[..., Any], kinds: tuple[Kind, ...], statics: tuple[Any
     program = Program.between(inputs, [outputs] if isinstance(outputs, Node) else outputs)
     if modes.precision is not None:
         program = with_precision(program, modes.precision)
+    if modes.piece:
+        program = _for_piece(program, modes.piece)
     results = tuple(kind_of(*x.type, device, batch) for x in program.outputs)
     if batch is not None:
         program = vmap(program, batch, tuple(kind.batch is not None for kind in kinds))

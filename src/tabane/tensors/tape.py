@@ -35,6 +35,8 @@ from tabane.tensors.operations import operation
 from tabane.tensors.recording import record
 from tabane.transforms.grad import pull_back, summed
 
+SHARED_PIECE_BYTES = 16 << 20  # of weights
+
 
 def history(roots: Iterable[Value], after: int = -1) -> tuple[list[Call], list[Value]]:
     """The taped calls since serial `after` that `roots` depend on, and the tracked values at which those start."""
@@ -100,8 +102,12 @@ _data = operator.attrgetter("data")
 _device = operator.attrgetter("operation.device")
 
 
-def _last_region(calls: Sequence[Call], stop: int) -> int:
+def _last_region(calls: Sequence[Call], stop: int, in_pieces: bool) -> int:
     start = max(stop - REGION_CALLS, 0)
+    if in_pieces:
+        weights = (sum(x.kind.type.nbytes for x in call.operands if x.owner) for call in reversed(calls[start:stop]))
+        full = (i for i, total in enumerate(itertools.accumulate(weights), 1) if total >= SHARED_PIECE_BYTES)
+        start = stop - next(full, stop - start)
     devices = list(map(id, map(_device, calls[start:stop])))
     if devices.count(devices[-1]) < len(devices):
         start += 1 + max(i for i, device in enumerate(devices) if device != devices[-1])
@@ -110,19 +116,24 @@ def _last_region(calls: Sequence[Call], stop: int) -> int:
 
 @call_by_call
 def propagate(
-    calls: Sequence[Call], cotangents: dict[Value, Value], masks: Sequence[int] | None, grad: bool
+    calls: Sequence[Call],
+    cotangents: dict[Value, Value],
+    masks: Sequence[int] | None,
+    grad: bool,
+    in_pieces: bool = False,
 ) -> Batch | None:
     """Moves `cotangents` from the outputs of `calls` to the values at which they start.
 
     `masks` narrows each call's wanted operands. With `grad`, the recorded gradient is itself on the tape. Calls
-    that are worth batching go straight to the device, and their Batch is returned.
+    that are worth batching go straight to the device, and their Batch is returned. `in_pieces` keeps regions small,
+    so that the first gradients can travel to other ranks while the rest are computed.
     """
     modes = current_modes()
     if not (grad or modes.tracing or modes.eager) and (batch := propagated_in_a_batch(calls, cotangents)):
         return batch
     stop = len(calls)
     while stop:
-        start = _last_region(calls, stop)
+        start = _last_region(calls, stop, in_pieces)
         region = calls[start:stop]
         values = live_outputs(region)
         structure = structure_of(region, values)

@@ -15,6 +15,7 @@ from tabane.tensors.hooks import Hook
 from tabane.tensors.kinds import Kind
 from tabane.tensors.modes import current_modes
 from tabane.tensors.recording import apply_stored, converted, wrap
+from tabane.tensors.sharing import Sharing, refuse_split
 from tabane.tensors.tracing import Trace, current_trace
 from tabane.transforms.custom import custom_gradient
 
@@ -25,13 +26,14 @@ unsettled: weakref.WeakSet[Value] = weakref.WeakSet()
 class Leaf(Tensor):
     """A Tensor at which backward passes end, adding to its `grad`."""
 
-    __slots__ = ("_grad",)
+    __slots__ = ("_grad", "sharing")
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         if tracing := current_modes().tracing:
             raise TraceError(f"a {type(self).__name__} cannot be created inside {tracing}; create it outside.")
         value = functions.asarray(data)._value
         self._grad: Tensor | None = None
+        self.sharing: Sharing | None = None
         self._adopt(converted(value, self._tracked(value.kind, requires_grad), False))
 
     def _adopt(self, value: Value) -> None:
@@ -105,8 +107,17 @@ class Variable(Leaf):
             return self
         if value.data is None and not self.requires_grad:
             unsettled.add(value)
-        self._adopt(value)
+        self._adopt(self.sharing.assigned(self, value) if self.sharing else value)
         return self
+
+    def _point_to(self, x: Tensor) -> None:
+        """`assign`, without telling the ranks' Sharing."""
+        self._adopt(self._fitted("assign", x, self.dtype, self.requires_grad))
+
+    @property
+    def held(self) -> Variable | None:
+        """What this rank's optimizer updates: the Variable itself, unless `tb.parallel.shard` has split it."""
+        return self.sharing.held(self) if self.sharing else self
 
     def _can_adopt(self, data: Any) -> bool:
         """A pending result that fits as it is needs no call to copy it."""
@@ -122,6 +133,7 @@ class Variable(Leaf):
 
     def convert_(self, dtype: Any = None, device: Any = None) -> Self:
         """Changes the dtype or device in place, and the gradient's with it."""
+        refuse_split("a change of dtype or device after shard()", [self])
         target = self.detach().astype(dtype or self.dtype).to(device or self.device)
         self._replace(self._tracked(target._value.kind, self.requires_grad))
         self.grad = self._grad

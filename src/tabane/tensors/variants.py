@@ -9,6 +9,7 @@ from typing import Any, Never
 
 import numpy as np
 
+from tabane.ir import Program
 from tabane.ir.errors import TraceError
 from tabane.ir.types import DTYPES
 from tabane.runtime.counters import counters
@@ -28,7 +29,6 @@ from tabane.tensors.shortcuts import TENSOR, Shortcut
 from tabane.tensors.tracing import Trace, lift, tracing
 from tabane.tensors.trees import leaves, tree_map
 from tabane.tensors.variables import Leaf, Variable, private_variables, unsettled
-from tabane.transforms.checkpoint import checkpointed
 
 _value = operator.attrgetter("_value")
 _kind = operator.attrgetter("kind")
@@ -68,7 +68,7 @@ class Variant:
         numbers: Sequence[Any],
         modes: Modes,
         atomic: bool,
-        recomputes: bool,
+        transform: Callable[[Program], Program] | None,
     ) -> None:
         self.atomic, self.uses, self._first_variable = atomic, 0, len(values)
         self.shortcut: Shortcut | None = None
@@ -111,7 +111,7 @@ class Variant:
         self.draws, self.routes = trace.draws, trace.routes
         operands = [*inputs, *replaced, *variables, *self.constants, *formulas, *trace.draws]
         program, _ = lift(operands, outputs, start, is_literal)
-        program = checkpointed(program) if recomputes else program
+        program = transform(program) if transform else program
         self.variable_kinds = [value.kind for value in (*replaced, *variables)]
         kinds = [value.kind for value in outputs]
         self.visible = len(outputs) - len(self.assigned)

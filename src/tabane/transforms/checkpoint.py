@@ -8,6 +8,8 @@ from __future__ import annotations
 from tabane import ir
 from tabane.ir import Node, Program, per_program
 
+_KEEPING_TRANSIENT = (*ir.VIEWS, ir.cast, ir.checkpoint_start)
+
 
 @per_program
 def checkpointed(program: Program) -> Program:
@@ -17,8 +19,18 @@ def checkpointed(program: Program) -> Program:
     return Program.trace(marked, [x.type for x in program.inputs])
 
 
+def transients(program: Program) -> set[Node]:
+    """The results of transient primitives, with their views."""
+    found: set[Node] = set()
+    for node in program.nodes:
+        assert node.primitive
+        if node.primitive.transient or (node.primitive in _KEEPING_TRANSIENT and node.operands[0] in found):
+            found.add(node)
+    return found
+
+
 class Recomputation:
-    """Gives a gradient rule a fresh copy of each node that is inside a checkpoint.
+    """Gives a gradient rule a fresh copy of each node that is inside a checkpoint, or is transient.
 
     The copies are made when first asked for, which puts them just before their readers in the backward pass.
     """
@@ -31,6 +43,7 @@ class Recomputation:
             depth += (node.primitive is ir.checkpoint_start) - (node.primitive is ir.checkpoint_end)
             if depth > 0:
                 self._depths[node] = depth
+        self._depths |= dict.fromkeys(transients(program), 1)
 
     def __contains__(self, node: object) -> bool:
         """Whether there is nothing to compute for `node`, as `ancestors` asks of its boundary."""

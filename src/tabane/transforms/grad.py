@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tabane import ir
 from tabane.ir import Node, Program, per_program
 from tabane.ir.types import FLOATS, widened
-from tabane.transforms.checkpoint import Recomputation
+from tabane.transforms.checkpoint import Recomputation, transients
 
 _VIEWS = (*ir.VIEWS, ir.cast)
 
@@ -163,6 +163,7 @@ def with_residuals(program: Program, wanted: int, carries: int = 0) -> Program:
                     operand = operand.operands[0]
                 if operand.operands:
                     worth_keeping.add(operand)
+    worth_keeping -= transients(program)
     known = {*program.inputs[carries:], *program.outputs[carries:]}
     known.update(x for x, y in zip(program.inputs[:carries], program.outputs) if x is y)
     gradients = list(filter(None, cotangents_of(program, wanted, [ir.placeholder(x.type) for x in program.outputs])))

@@ -118,7 +118,10 @@ class Packer:
             row = positions.reshape(segments.total, 1, 1)
             if outer > 1:
                 row = row + ir.positions(flat, 1) * segments.per_row(segments.table("lengths")).reshape(*row.shape)
-            return (row * inner + ir.positions(flat, 2)).reshape(segments.total, *slab)
+            found = row * inner + ir.positions(flat, 2)
+            if "start" in source.params:
+                found = found + ragged.like(segments.per_row(self.number(source.params["start"])), found)
+            return found.reshape(segments.total, *slab)
         if node.operands and not node.results and (axes := _operand_axes(node, axis, length)):
             return self._row_wise(node, segments, axis, axes)
         index = segments.table("positions")

@@ -54,6 +54,7 @@ class _Sizes(NamedTuple):
     scale: Any  # its bits
     gain: Any  # likewise
     threshold: Any
+    offset: Any
     query_block: Any
     segments: Any  # 0 unless the rows are those of several examples
     query_starts: Any
@@ -153,7 +154,11 @@ class _Sight:
         head = self._head
         if not head.extras.seeds:
             return values
-        bits = compute("threefry", (self._seeds + self._lane).load(head.lanes), (self._key + row).spread(head.lanes))
+        bits = compute(
+            "threefry",
+            (self._seeds + self._lane).load(head.lanes),
+            (self._key + row + head.sizes.offset).spread(head.lanes),
+        )
         return [where(bits.astype(uint32) > head.sizes.threshold.astype(uint32), x * head.gain, 0) for x in values]
 
 
@@ -278,8 +283,8 @@ def attention_launch(kernel: Whole) -> Launch:
     segments, (threshold, gain) = starts.size - 1 if starts else 0, dropout_rule(params["dropout"])
     sizes = _Sizes(
         *(multiply_code(dtype), copy_code(dtype), copy_code(dtype, extras.mask.dtype) if extras.mask else 0),
-        *(queries, keys, width, value_width, _bits(params["scale"], dtype), _bits(gain, dtype), threshold, block),
-        *(segments, starts or 0, extras.key_starts or 0),
+        *(queries, keys, width, value_width, _bits(params["scale"], dtype), _bits(gain, dtype), threshold),
+        *(params.get("offset", 0), block, segments, starts or 0, extras.key_starts or 0),
     )
     heads, widths = math.prod(lead), round_up(width, 16) + round_up(value_width, 16)
     elements = block * (3 * widths + 3 * _KEY_BLOCK + 6) + (0 if is_forward else keys * widths)

@@ -1,0 +1,114 @@
+"""Calling a function of a split model: it is traced as if on one rank, partitioned, and run at once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from tabane.distributed.group import Group
+
+from tabane.distributed.context_parallel import context_parallel
+from tabane.distributed.expert_parallel import expert_parallel
+from tabane.distributed.operators import gather_weight
+from tabane.distributed.partition import Partition, Strategy, partitioned
+from tabane.distributed.placement import Split, Splits, weight
+from tabane.distributed.tensor_parallel import tensor_parallel
+from tabane.ir import Node, Program
+from tabane.ir.errors import TraceError
+from tabane.ir.types import Shape
+from tabane.parallel.pieces import from_ranks
+from tabane.parallel.sharing import Home, Sharing
+from tabane.parallel.stages import owners_of
+from tabane.tensors import random_stream
+from tabane.tensors.compile import compiled
+from tabane.tensors.core import Tensor
+from tabane.tensors.graph import Call, set_all
+from tabane.tensors.modes import changed, current_modes
+from tabane.tensors.recording import apply
+from tabane.tensors.tracing import current_trace
+from tabane.tensors.trees import leaves
+
+inside: ContextVar[Sharing | None] = ContextVar("inside", default=None)
+_NEEDS = {
+    "cp": "attention over a multiple of 2 × cp positions, or a convolution over a multiple of cp rows",
+    "dp": "a mixture of experts with a multiple of ep experts",
+    "tp": "linear or convolutional layers with a multiple of tp outputs and heads",
+}
+
+
+def _whole(stored: Node, number: int, splits: Splits, shape: Shape, shards: Group | None) -> Node:
+    own = from_ranks(gather_weight(stored, group=shards), shape) if shards else stored
+    return weight(own, number=number, splits=splits)
+
+
+def whole_of(home: Home, number: int) -> Tensor:
+    shards = home.replicas if home.piece.flat and not home.route.scatters else None
+    return apply(_whole, (home.stored,), number, home.splits, home.piece.split_shape, shards)
+
+
+def call_behind(result: Any) -> Call:
+    """The one call that a traced function recorded."""
+    calls = [x._value.call for x in leaves(result) if isinstance(x, Tensor)]
+    if not calls or calls[0] is None:
+        raise TypeError(f"a function of a split model must return tensors, got {result!r:.80}.")
+    return calls[0]
+
+
+class Traced:
+    """Records this rank's share of a function as one lazy call."""
+
+    def __init__(self, sharing: Sharing, function: Callable[..., Any]) -> None:
+        self._sharing = sharing
+        self._partitions: dict[str, Partition] = {}
+
+        def with_whole_weights(is_placed: bool, *args: Any, **kwargs: Any) -> Any:
+            trace, token = current_trace(), inside.set(sharing)
+            assert trace
+            try:
+                for number, (p, home) in enumerate(sharing.homes.items()):
+                    trace.now[p] = whole_of(home, number)._value
+                return function(*args, **kwargs)
+            finally:
+                inside.reset(token)
+
+        functools.update_wrapper(with_whole_weights, getattr(function, "__func__", function), updated=())
+        self._compiled = compiled(with_whole_weights, transform=self._partitioned)
+
+    def _partitioned(self, program: Program) -> Program:
+        layout, mesh = self._sharing.layout, self._sharing.mesh
+        strategies: dict[str, Strategy] = {"cp": context_parallel} if layout.cp > 1 else {}
+        strategies |= {"tp": functools.partial(tensor_parallel, sequence=layout.sp)} if layout.tp > 1 else {}
+        strategies |= {"dp": expert_parallel()} if layout.ep > 1 else {}
+        program, found = partitioned(program, {mesh.group(axis): each for axis, each in strategies.items()})
+        self._partitions = {} if self._sharing.is_placed else dict(zip(strategies, found.values()))
+        return program
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        sharing = self._sharing
+        if tracing := current_modes().tracing:
+            raise TraceError(f"a split model cannot be called inside {tracing}; use tb.parallel.across in its place.")
+        with changed(autobatch=False, eager=False, anomaly=False):
+            if not sharing.is_placed:
+                self._place(args, kwargs)
+            for p, home in sharing.homes.items():
+                home.stored.requires_grad_(p.requires_grad)
+            return self._compiled(True, *args, **kwargs)
+
+    def _place(self, args: Any, kwargs: Any) -> None:
+        """A trial call, which never runs, shows which part of each weight this rank needs."""
+        sharing, state, before = self._sharing, random_stream.get_state(), [x._value for x in self._sharing.buffers]
+        try:
+            owners = owners_of(sharing, call_behind(self._compiled(False, *args, **kwargs)))
+        finally:
+            random_stream.set_state(state)
+            set_all(self._sharing.buffers, "_value", before)
+        parameters, splits = list(sharing.homes), {p: dict[str, Split]() for p in sharing.homes}
+        for axis, partition in self._partitions.items():
+            if partition.is_idle:
+                raise ValueError(f"the layout {sharing.layout} finds nothing to split: it needs {_NEEDS[axis]}.")
+            for number, split in partition.weights.items() if axis != "cp" else ():
+                splits[parameters[number]][axis] = split
+        self._partitions = {}
+        sharing.place(splits, owners)
