@@ -376,8 +376,9 @@ def _pools(backward):
 
 def _grouped(name):
     def case(draw, *sizes, **params):
+        """Some groups get no row, and some rows no group."""
         *lead, groups, rows, inputs, outputs = sizes
-        x, choices = draw(*lead, rows, inputs), draw.indices(groups, *lead, rows) ** 2 // groups  # some get no row
+        x, choices = draw(*lead, rows, inputs), draw.indices(groups + 1, *lead, rows) ** 2 // groups
         if name == "grouped_matmul":
             return Case(x, draw(*lead, groups, inputs, outputs), choices, **params)
         return Case(x, draw(*lead, rows, outputs), choices, groups=groups, **params)

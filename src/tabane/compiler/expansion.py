@@ -37,17 +37,14 @@ class _Sorter:
 
     def __init__(self, choices: Node, groups: int) -> None:
         choices = _flat(choices, 1)
-        total, self.has_chosen = groups * choices.shape[0], (choices < groups).reshape(choices.size, 1)
+        total = groups * choices.shape[0]
         # The total may be a Length, which cannot be a constant.
         past = ir.broadcast(
             ir.slice(ir.iota(size=total + 1), axis=0, start=total, count=1, step=1), shape=choices.shape
         )
         flat = ir.where(choices < groups, choices + ir.positions(choices.shape, 0) * groups, past).reshape(choices.size)
-        order, ranks, starts = routines.sort_choices(flat, groups=total + 1).results
-        self.starts = ir.slice(starts, axis=0, start=0, count=total + 1, step=1)
-        self.rows = Rearranged(
-            lambda x: ir.gather(x, order), lambda y: ir.where(self.has_chosen, ir.gather(y, ranks), 0), flat
-        )
+        order, ranks, self.starts = routines.sort_choices(flat, groups=total + 1).results
+        self.rows = Rearranged(lambda x: ir.gather(x, order), lambda y: ir.gather(y, ranks), flat)
 
 
 def _split_by_keys(q: Node, k: Node, v: Node, *rest: Node, given: tuple[str, ...], **params: Any) -> list[Node] | None:

@@ -26,7 +26,8 @@ class Store(NamedTuple):
 class Cut(StrEnum):
     """What each matrix along the right operand's first axis takes only a part of."""
 
-    ROWS = "rows"  # the result is one matrix, whose rows the parts share out
+    # The result is one matrix, whose rows the parts share out. The last part's operand is never read, and it gives 0.
+    ROWS = "rows"
     DEPTH = "depth"
 
 

@@ -70,10 +70,16 @@ def lower_product(placement: Placement, node: Node) -> View:
         product = made(left, right, windows=windows, sums_pixels=node.primitive is ir.convolution_weights)
     elif starts:
         target = home = placement.home(node)
-        left, right, cut = _factor(placement, a), _factor(placement, b), Cut.ROWS
+        left, right, groups = _factor(placement, a), _factor(placement, b), starts[0].size - 2
         if node.primitive is routines.sorted_weights:
-            left, cut = left.mT, Cut.DEPTH
-        left, right = (view.broadcast((starts[0].size - 1, *view.shape[-2:])) for view in (left, right))
+            left, right, cut = (
+                left.mT.broadcast((groups, *a.shape[::-1])),
+                right.broadcast((groups, *b.shape)),
+                Cut.DEPTH,
+            )
+        else:
+            right, cut = right.with_axes((groups + 1, *b.shape[1:]), right.strides), Cut.ROWS
+            left = left.broadcast((groups + 1, *a.shape))
         product = made(left, right, cut=cut, starts=placement.contiguous(starts[0]))
     else:
         home = placement.home(node)

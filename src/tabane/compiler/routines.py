@@ -29,8 +29,9 @@ depthwise_weights = Routine(
 
 # A stable sort of choices: the rows in order, each row's place in that order, and where each group starts and ends.
 sort_choices = Routine("sort_choices", lambda choices, groups: [choices, choices, Type((groups + 1,), int64)])
-# `grouped_matmul` and `grouped_weights` without leading axes, for rows that are sorted, given those starts.
+# `grouped_matmul` and `grouped_weights` without leading axes, for rows that are sorted, given those starts. The last
+# group is of the rows that chose no matrix.
 sorted_matmul = Routine("sorted_matmul", lambda x, w, starts, **params: Type((x.shape[0], w.shape[2]), x.dtype))
 sorted_weights = Routine(
-    "sorted_weights", lambda x, y, starts, **params: Type((starts.size - 1, x.shape[1], y.shape[1]), x.dtype)
+    "sorted_weights", lambda x, y, starts, **params: Type((starts.size - 2, x.shape[1], y.shape[1]), x.dtype)
 )

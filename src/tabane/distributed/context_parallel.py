@@ -6,9 +6,8 @@ import functools
 import math
 from typing import Any
 
-from tabane.distributed.group import Group
-
 from tabane import ir
+from tabane.distributed.group import Group
 from tabane.distributed.operators import shift
 from tabane.distributed.partition import Partition, Placements
 from tabane.distributed.placement import Split

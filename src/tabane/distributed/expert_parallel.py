@@ -8,9 +8,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from tabane.distributed.group import Group
-
 from tabane import ir
+from tabane.distributed.group import Group
 from tabane.distributed.operators import all_gather, route
 from tabane.distributed.partition import Partition, Placements, Strategy, weight_behind
 from tabane.distributed.placement import Split

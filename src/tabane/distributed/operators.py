@@ -1,6 +1,6 @@
 """Collectives as primitives. Each one's gradient is its transpose.
 
-So the cotangent of a value that several ranks hold alike is the sum of theirs, and a job's loss is that of all its ranks.
+So the cotangent of a value that several ranks hold alike is the sum of theirs, and every rank's loss counts.
 """
 
 from __future__ import annotations
@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from tabane.distributed.group import Group
 
+from tabane.distributed.group import Group
 from tabane.ir import Node, Primitive, effects
 from tabane.ir.types import Array, Type
 
@@ -26,7 +26,7 @@ class _Action(NamedTuple):
 
 
 def _collective(
-    name: str, infer: Callable[..., Type], start: Callable[..., Wait], transpose: Callable[..., Node], **flags: bool
+    name: str, infer: Callable[..., Type], start: Callable[..., Wait], transpose: Callable[..., Node], **flags: Any
 ) -> Primitive:
     def expansion(*operands: Node, **params: Any) -> Node:
         ticket = effects.begin(*operands, action=_Action(start, tuple(params.items())))
@@ -41,7 +41,7 @@ def _collective(
     return Primitive(name, infer, reference, gradient, expansion=expansion, marker=True, listed=False, **flags)
 
 
-def _gather(name: str, **flags: bool) -> Primitive:
+def _gather(name: str, **flags: Any) -> Primitive:
     return _collective(
         name,
         lambda x, group: Type((group.size, *x.shape), x.dtype),

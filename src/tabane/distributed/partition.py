@@ -1,7 +1,7 @@
 """Partitioning: a Program that every rank of a group would run whole becomes the one that computes this rank's share.
 
 A strategy says where splitting starts. From there placements flow forward, and what a split node needs of unsplit
-values flows backward, so those are computed in part too. Whatever has no rule gets whole operands, which is always right.
+values flows backward, so those are computed in part too. What has no rule gets whole operands, which is always right.
 """
 
 from __future__ import annotations
@@ -10,9 +10,8 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from tabane.distributed.group import Group
-
 from tabane import ir
+from tabane.distributed.group import Group
 from tabane.distributed.placement import Split, joined, own_part, weight
 from tabane.distributed.steps import RESULT, Step, step
 from tabane.ir import Node, Program
@@ -92,18 +91,16 @@ class Partition:
         for node in reversed(program.nodes):
             if node.primitive is ir.result:
                 continue
-            if node not in self._steps and len(needs[node]) == 1 and (split := next(iter(needs[node]))):
-                if (
-                    found := self._of_weight(node, split)
-                    if node.primitive is weight
-                    else step(node, RESULT, split, self.group)
-                ):
-                    self._take(node, found)
+            split = next(iter(needs[node])) if len(needs[node]) == 1 and node not in self._steps else None
+            if found := split and self._in_part(node, split):
+                self._take(node, found)
             wanted = self._steps[node].wanted if node in self._steps else [None] * len(node.operands)
             for operand, placement in zip(node.operands, wanted):
                 needs[operand].add(placement)
 
-    def _of_weight(self, node: Node, split: Split) -> Step | None:
+    def _in_part(self, node: Node, split: Split) -> Step | None:
+        if node.primitive is not weight:
+            return step(node, RESULT, split, self.group)
         self.weights[node.params["number"]] = split
         others = tuple(each for each in node.params["splits"] if each != (self.group, split))
         if others == node.params["splits"]:

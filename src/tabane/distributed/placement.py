@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from tabane.distributed.group import Group
-
 from tabane import ir
+from tabane.distributed.group import Group
 from tabane.distributed.operators import all_gather, gather_weight, reduce_scatter
 from tabane.ir import Node, Primitive
 from tabane.ir.types import Shape, Type

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tabane.distributed.group import Group
-
 from tabane import ir
 from tabane.distributed import operators
+from tabane.distributed.group import Group
 from tabane.distributed.placement import Split
 from tabane.ir import Node
 

@@ -47,7 +47,9 @@ def _scaled(gradients: list[Tensor], norm: Tensor | None, max_norm: float, order
     return norm, [g * factor.astype(g.dtype) for g in gradients]
 
 
-_compiled_norm = compile(lambda gradients, order: _norm(gradients, float(order)))
+@compile
+def _compiled_norm(gradients: list[Tensor], order: float) -> Tensor:
+    return _norm(gradients, float(order))
 
 
 def _norm_over_ranks(parameters: list[Any], order: float) -> Tensor | None:

@@ -6,12 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from tabane.distributed.mesh import Mesh
-from tabane.parallel.layout import Layout
-
 from tabane import distributed, nn
+from tabane.distributed.mesh import Mesh
 from tabane.distributed.partition import partitioned
 from tabane.ir.errors import GradientError
+from tabane.parallel.layout import Layout
 from tabane.parallel.pipeline import Pipeline, loss_of
 from tabane.parallel.sharing import Sharing
 from tabane.parallel.stages import first_stages
@@ -121,7 +120,7 @@ def backward(
     Args:
         loss_fn: takes a micro-batch, with a tuple's fields as its arguments. It returns a loss, or a dict with "loss".
         shares: each loss's weight in this rank's; by default they are averaged.
-        update: steps the optimizer and clears the gradients. Only PipeDream takes it, and calls it for each micro-batch.
+        update: steps the optimizer and clears the gradients. Only PipeDream takes it, for each micro-batch.
     """
     sharing, count = sharing_of(model), len(micro_batches)
     shares = [1 / max(count, 1)] * count if shares is None else shares

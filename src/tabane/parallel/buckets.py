@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tabane.distributed.group import Group, Work
-
 from tabane import ir
+from tabane.distributed import Group, Work
 from tabane.ir import Node
 from tabane.ir.types import Array, Shape, Type, widened
 from tabane.parallel.pieces import by_rank, from_ranks
@@ -105,7 +104,7 @@ class Transfer(NamedTuple):
 
     bucket: Bucket
     result: Tensor
-    works: list[Work]
+    works: list[Work[Any]]
     source: Tensor
 
     def wait(self) -> Tensor:

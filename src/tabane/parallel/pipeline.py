@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tabane.distributed.group import Work
-from tabane.parallel.schedules import Action, schedule, stage_ranks
 
+from tabane.distributed import Work
 from tabane.ir import Program
 from tabane.ir.types import Type, widened
+from tabane.parallel.schedules import Action, schedule, stage_ranks
 from tabane.parallel.sharing import Sharing
 from tabane.parallel.stages import Backward, Stage, backward_of_stage, stages_of
 from tabane.parallel.tracing import call_behind
@@ -78,7 +78,7 @@ class Pipeline:
         self._rank_of = {(x.stage, x.micro_batch): rank for rank, own in enumerate(actions) for x in own}
         self._active: dict[tuple[int, int], _MicroBatch] = {}
         self._results: dict[int, Any] = {}
-        self._sends: list[Work] = []
+        self._sends: list[Work[Any]] = []
 
     def run(self, shares: Sequence[float] = (), update: Callable[[], object] | None = None) -> list[Any]:
         for kind, stage, number in self._actions:

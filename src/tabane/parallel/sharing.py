@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
 from tabane.distributed.group import Group
 from tabane.distributed.mesh import Mesh
-from tabane.parallel.layout import Layout
-
 from tabane.distributed.placement import Split, Splits
 from tabane.parallel import reduction
 from tabane.parallel.buckets import Bucket, Route, buckets_of
+from tabane.parallel.layout import Layout
 from tabane.parallel.pieces import Piece, Share
 from tabane.runtime.cache import Cache
 from tabane.tensors import functions as ops
@@ -148,7 +148,7 @@ class Sharing:
             self._unreduced[p] = self._unreduced[p] + gradient if p in self._unreduced else gradient
 
     def settle(self, *others: Any) -> None:
-        """Computes the gradients so far. Left lazy, they would hold their activations, and put off their collectives."""
+        """Computes the gradients so far. Left lazy, they would hold their activations and delay collectives."""
         eval(self._unreduced, others)
 
     def forget(self, parameter: Variable) -> None:

@@ -6,14 +6,14 @@ What depends on the data alone, or on the weights alone, is computed by each sta
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tabane.parallel.schedules import stage_ranks
-
 from tabane import ir
 from tabane.ir import Node, Program, per_program
+from tabane.parallel.schedules import stage_ranks
 from tabane.parallel.sharing import Sharing
 from tabane.tensors.graph import Call
 from tabane.tensors.variables import Variable
@@ -68,7 +68,7 @@ def _stages(program: Program, firsts: tuple[int | None, ...], count: int, tracke
         return tuple(bool(mask & tracked) for mask in dependence(Program.between(program.inputs, nodes)))
 
     found = []
-    for arriving, leaving in zip(crossing, crossing[1:]):
+    for arriving, leaving in itertools.pairwise(crossing):
         needed = set(ir.ancestors(leaving, set(arriving)))
         places = tuple(i for i, x in enumerate(program.inputs) if x in needed)
         inflow, forward = flows(arriving), Program.between([*(program.inputs[i] for i in places), *arriving], leaving)
@@ -80,7 +80,7 @@ def _stages(program: Program, firsts: tuple[int | None, ...], count: int, tracke
 
 
 def _parameters(sharing: Sharing, call: Call) -> list[Variable | None]:
-    of_stored = {home.stored: p for p, home in sharing.homes.items()}
+    of_stored: dict[object, Variable] = {home.stored: p for p, home in sharing.homes.items()}
     return [of_stored.get(x.owner and x.owner()) for x in call.operands]
 
 

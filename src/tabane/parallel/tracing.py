@@ -7,10 +7,9 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from tabane.distributed.group import Group
-
 from tabane.distributed.context_parallel import context_parallel
 from tabane.distributed.expert_parallel import expert_parallel
+from tabane.distributed.group import Group
 from tabane.distributed.operators import gather_weight
 from tabane.distributed.partition import Partition, Strategy, partitioned
 from tabane.distributed.placement import Split, Splits, weight

@@ -51,7 +51,7 @@ def _pending_calls(values: Iterable[Value]) -> list[Call]:
                 raise TraceError(
                     "this tensor has no value: it stands for an argument of a function under tb.compile, tb.vmap or "
                     "tb.custom_vjp. Return it from that function, or use tb.where in place of a branch. Or it is "
-                    "a weight that tb.parallel.shard has split: use it inside tb.parallel.across, or read whole_state_dict."
+                    "a weight that tb.parallel.shard has split: use tb.parallel.across or whole_state_dict."
                 )
             found[call] = None
             waiting += call.operands

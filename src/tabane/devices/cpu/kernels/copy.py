@@ -91,8 +91,8 @@ def generate_copy(dtype: DType, stored: DType, precision: DType | None, paired_a
                     line = smaller(line, extents[other] - 1)  # even masked out, a far address is slow to look up
                 start = source + at[axis] * strides[axis] + line * strides[other]
                 if is_dense:
-                    for line in range(0, width * stored.itemsize if axis else 0, 64):  # rows are often far apart
-                        (start + _AHEAD * row_stride + line // stored.itemsize).prefetch()
+                    for offset in range(0, width * stored.itemsize if axis else 0, 64):  # rows are often far apart
+                        (start + _AHEAD * row_stride + offset // stored.itemsize).prefetch()
                     return start.load(width, mask)
                 return start.gather(lane_numbers(width, int64) * strides[axis], mask)
 

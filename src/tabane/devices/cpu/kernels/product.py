@@ -142,6 +142,8 @@ def generate_product(form: _Form) -> None:
             left_offset, right_offset, part = leading_offsets(rest, matrix, 3)
             first_row, last_row = _part(plan, part) if form.cut is Cut.ROWS else (0, plan.rows)
             first_k, last_k = _part(plan, part) if form.cut is Cut.DEPTH else (0, plan.depth)
+            if form.cut is Cut.ROWS:
+                last_k = where(part < plan.parts - 1, plan.depth, 0)
             top += first_row
             rows, columns = smaller(last_row - top, plan.row_block), smaller(plan.columns - start, plan.column_block)
             in_stages = last_k - first_k > plan.depth_block
