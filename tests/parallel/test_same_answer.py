@@ -116,7 +116,7 @@ def check(ranks, cases, timeout=300):
     """A case is a model, a layout, and the largest share of the weights that a rank may update."""
     runs = [(name.removesuffix("+adam"), layout, name.endswith("+adam")) for name, layout, _ in cases]
     results = np.array(on_ranks(ranks, errors, runs, timeout=timeout)).max(0)
-    for (name, layout, most), (error, held) in zip(cases, results):
+    for (name, layout, _), (error, held) in zip(cases, results):
         print(f"{name:12}{layout:44}{error:8.1e}{held:6.2f}")
     assert not [
         (case, error, held) for case, (error, held) in zip(cases, results) if not error < 1e-5 or held > case[2]
