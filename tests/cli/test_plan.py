@@ -101,8 +101,9 @@ def test_a_bad_layout_shows_the_arithmetic(plan, flags, words):
     assert words in plan(f"{LLAMA} {flags}", 1)
 
 
-def test_a_config_file_with_experts(plan):
-    Path("config.json").write_text(json.dumps(QWEN_EXPERTS))
+@pytest.mark.parametrize("name", ["num_experts", "num_local_experts"])
+def test_a_config_file_with_experts(plan, name):
+    Path("config.json").write_text(json.dumps(QWEN_EXPERTS).replace('"num_experts"', f'"{name}"'))
     out = plan("--model config.json --gpus 64 --ep 32 --tp 1 --cp 1")
     assert " 30,532," in out  # published as 30.5 billion
     assert "--expert-model-parallel-size 32" in out and "--kv-channels 128" in out

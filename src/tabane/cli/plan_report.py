@@ -105,7 +105,7 @@ def _bars(parts: Mapping[str, float], room: float) -> Text:
 def _schedule(job: Job, cluster: Cluster, plan: Plan, width: int) -> Text:
     layout = plan.layout
     count = min(plan.accumulation, max(2 * layout.pp, 4) if layout.pp <= _MOST_ROWS else layout.pp)
-    stage, last = Timing(job, layout, cluster, 2).stages(plan.micro_batch)
+    stage, last = Timing(job, layout, cluster).stages(plan.micro_batch)
     actions = schedules.schedule(layout.schedule, layout.pp, count, layout.virtual)
     timeline = simulate(actions, [stage] * (layout.pp * layout.virtual - 1) + [last])
     columns = max(width - 12, 20)

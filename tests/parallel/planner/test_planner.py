@@ -152,7 +152,7 @@ def test_a_plans_time_is_the_simulators(name, zero):
     virtual = 2 if name == "interleaved" else 1
     job = Job(architecture_of("llama-3.2-1b"), 32, 4096, 32)
     for each in plans_for(job, Cluster(), Choices(pp=4, zero=zero, schedule=name, virtual=virtual)):
-        stage, last = Timing(job, each.layout, Cluster(), 2).stages(each.micro_batch)
+        stage, last = Timing(job, each.layout, Cluster()).stages(each.micro_batch)
         timeline = simulate(schedule(name, 4, each.accumulation, virtual), [stage] * (4 * virtual - 1) + [last])
         assert each.time.bubble == pytest.approx(timeline.bubble)
         assert min(each.time) >= 0
@@ -173,7 +173,7 @@ def test_messages_have_the_published_volumes():
     assert plan(4, tp=4, batch=1, cluster=cluster).time.tensor == pytest.approx(32 * 8 * 3 / 4 * stream)
     assert plan(4, cp=4, batch=1, cluster=cluster).time.context == pytest.approx(32 * 3 * 2 * 3 / 4 * stream * 8 / 32)
     job = Job(LLAMA, 4, 8192, 4)
-    data = [Timing(job, Layout(dp=4, zero=zero), cluster, 4).step(1).data for zero in range(4)]
+    data = [Timing(job, Layout(dp=4, zero=zero), cluster, FLOAT32).step(1).data for zero in range(4)]
     assert data == pytest.approx([n * 3 / 4 * 4 * LLAMA.parameters for n in (2, 2, 2, 3)])
 
 
@@ -186,10 +186,11 @@ def test_the_best_layout_keeps_tensor_parallelism_within_a_node():
 def test_auto_takes_data_parallelism_while_it_fits_and_shards_when_it_does_not():
     config = models.LlamaConfig.preset("large", 1000)
     roomy = dataclasses.replace(this_machine(2), gpu_memory=64)
-    assert best_layout(config, 8, 256, 2, machine=roomy).dp == 2
+    assert best_layout(config, 8, 256, 2, machine=roomy) == Layout(dp=2)
     [plain] = plans_for(Job(Architecture.of(config), 2, 64, 2), roomy, Choices(dp=2, zero=0), FLOAT32)
     tight = dataclasses.replace(roomy, gpu_memory=plain.memory.total / GIB)
     assert best_layout(config, 2, 64, 2, machine=tight) != Layout(dp=2)
+    assert best_layout(config, 2, 64, 2, machine=tight, whole_weights=True) == Layout(dp=2)
     assert best_layout(config, 3, 256, 2, machine=roomy).dp == 1
     assert best_layout(config, 3, 256, 1) == Layout()
 

@@ -6,6 +6,8 @@ keeps a margin. Experts, ungated MLPs, ZeRO-2 and 3, and schedules other than 1F
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from tabane.parallel.layout import Layout
@@ -26,6 +28,8 @@ class Memory(NamedTuple):
     optimizer: float
     activations: float
     logits: float
+    buffers: float = 0
+    runtime: float = 0
 
     @property
     def state(self) -> float:
@@ -38,6 +42,14 @@ class Memory(NamedTuple):
     def verdict(self, capacity: float) -> Verdict:
         total = self.total
         return "safe" if total <= SAFE_SHARE * capacity else "risky" if total <= capacity else "oom"
+
+
+class Profile(NamedTuple):
+    """How a framework keeps its numbers."""
+
+    memory: Callable[[Job, Layout, int], Memory]  # for a size of micro-batch
+    element_bytes: int  # of weights and activations
+    most_logits: float = math.inf  # a micro-batch with more computes them again for its backward pass
 
 
 class Held(NamedTuple):
@@ -104,3 +116,6 @@ def _on_rank(rank: int, job: Job, layout: Layout, micro_batch: int) -> Memory:
     return Memory(
         weights, gradients, optimizer, activations, at_the_end * tokens * 4 * (stream + model.vocabulary / layout.tp)
     )
+
+
+MIXED_PRECISION = Profile(gpu_memory, 2)

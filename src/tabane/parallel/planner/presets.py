@@ -80,7 +80,11 @@ def _config_in(fields: HubFields) -> LanguageConfig:
     config_class: type[GPT2Config | LlamaConfig] = model.config_class()
     kinds = typing.get_type_hints(config_class)
     names = {**model.hub_names, **renamed}
+    if "experts" in names and "num_local_experts" in fields:  # transformers 5 saves Qwen's under Mixtral's name
+        names["experts"] = model.hub_names["experts"]
     settings = {ours: fields.take(theirs, default, kinds[ours]) for ours, (theirs, default) in names.items()}
     if "use_sliding_window" in fields:  # Qwen states a window that it does not use
         settings.pop("window", None)
-    return config_class(**settings | ({"bias": True} if model is GPT2 else {}))
+    if model is GPT2:
+        settings["bias"] = True
+    return config_class(**settings)

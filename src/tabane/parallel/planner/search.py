@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
@@ -13,20 +13,10 @@ from tabane.parallel import schedules
 from tabane.parallel.layout import Layout
 from tabane.parallel.planner.cluster import Cluster
 from tabane.parallel.planner.job import Job
-from tabane.parallel.planner.memory import GIB, Memory, Verdict, gpu_memory
+from tabane.parallel.planner.memory import GIB, MIXED_PRECISION, Memory, Profile, Verdict
 from tabane.parallel.planner.timing import StepTime, Timing
 
 _ORDER = {verdict: i for i, verdict in enumerate(get_args(Verdict))}
-
-
-class Profile(NamedTuple):
-    """How a framework keeps its numbers."""
-
-    memory: Callable[[Job, Layout, int], Memory]
-    element_bytes: int
-
-
-MIXED_PRECISION = Profile(gpu_memory, 2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +60,7 @@ def plans_for(job: Job, cluster: Cluster, choices: Choices, profile: Profile = M
         if not fitting:
             misses.append((0, f"{layout}: {job.batch_fault(layout, sizes[0])}"))
             continue
-        timing = Timing(job, layout, cluster, profile.element_bytes)
+        timing = Timing(job, layout, cluster, profile)
         for size in fitting:
             memory = profile.memory(job, layout, size)
             verdict = memory.verdict(cluster.gpu_memory * GIB)

@@ -8,7 +8,7 @@ from tabane.parallel.layout import Layout
 from tabane.parallel.planner import closed_forms
 from tabane.parallel.planner.cluster import Cluster
 from tabane.parallel.planner.job import Job
-from tabane.parallel.planner.memory import block_activations, held_by
+from tabane.parallel.planner.memory import MIXED_PRECISION, Profile, block_activations, held_by
 from tabane.parallel.planner.simulator import StageTime
 
 _ATTENTION_BACKWARD = 2.5  # times the forward pass, since it computes the scores again
@@ -34,10 +34,11 @@ class StepTime(NamedTuple):
 
 
 class Timing:
-    """The times of one layout, for any micro-batch. Activations and weights have `element_bytes`."""
+    """The times of one layout, for any micro-batch."""
 
-    def __init__(self, job: Job, layout: Layout, cluster: Cluster, element_bytes: int) -> None:
-        self.job, self.layout, self.cluster, self._bytes = job, layout, cluster, element_bytes
+    def __init__(self, job: Job, layout: Layout, cluster: Cluster, profile: Profile = MIXED_PRECISION) -> None:
+        self.job, self.layout, self.cluster, self._bytes = job, layout, cluster, profile.element_bytes
+        self._most_logits = profile.most_logits
         self._tensor, self._context = cluster.link(layout, "tp"), cluster.link(layout, "cp")
         self._pipeline, self._experts = cluster.link(layout, "pp"), cluster.link(layout, "dp")
         self._flops, self._bus = cluster.tflops * 1e12 * cluster.efficiency, cluster.memory_bandwidth * 1e9
@@ -49,7 +50,7 @@ class Timing:
         copies = cluster.link(layout, "dp", "cp")
         self._reducing, self._gathering = (
             copies.gather(size * (held.whole - own)) + (self._context.gather(size * own) if own else 0)
-            for size in (4, element_bytes)
+            for size in (4, self._bytes)
         )
 
     def stages(self, micro_batch: int) -> tuple[StageTime, StageTime]:
@@ -99,7 +100,8 @@ class Timing:
         stage = StageTime(forward + gathering, backward + gathering + reducing, weight)
         if layout.schedule == "pipedream":
             stage = stage._replace(update=self._at_the_end(stage) + self._updating)
-        last = StageTime(stage.forward + head, stage.input + head, weight + head, stage.update)
+        again = head * (self.job.sequence * micro_batch * model.vocabulary > self._most_logits)
+        last = StageTime(stage.forward + head, stage.input + head + again, weight + head, stage.update)
         return (
             stage,
             last,
