@@ -240,6 +240,24 @@ def bytes_of_a_step():
     assert np.allclose(np.array(sent) / weights, [1, 1, 1, 1.5], atol=1e-3), sent
 
 
+def bytes_of_tensor_and_context_ranks():
+    """Four all-reduces of the activations for each layer, and keys and values once round the ring in each direction."""
+    x = nn.Parameter(tb.random.normal((2, 32, 64)))
+    for layout, operations, expected in [
+        ("tp=2", ["all_reduce"], 4),
+        ("tp=2,sp=1", ["all_gather", "reduce_scatter"], 4),
+        ("cp=2", ["exchange"], 3),  # they are sent again for the backward pass, and their gradients return
+    ]:
+        block = parallel.shard(Block(64), layout)
+        block(x)
+        block.requires_grad_(False)
+        distributed.traffic.clear()
+        block.norm1.requires_grad_(True)
+        block(x).sum().backward()
+        sent = sum(distributed.traffic[name] for name in operations) / (x.size * 4)
+        assert abs(sent - expected) < 0.1, (layout, distributed.traffic)
+
+
 def refusals():
     rank, ids = distributed.init().rank, np.zeros((2, LENGTH), int)
     with pytest.raises(ValueError, match=r"rank 0 has weight float32\[1, 2\] and rank 1 weight float32\[2, 2\]"):
@@ -273,7 +291,14 @@ def evaluation():
 
 
 def the_rest():
-    for part in (pipedream, per_example_graphs, bytes_of_a_step, refusals, evaluation):
+    for part in (
+        pipedream,
+        per_example_graphs,
+        bytes_of_a_step,
+        bytes_of_tensor_and_context_ranks,
+        refusals,
+        evaluation,
+    ):
         part()
 
 

@@ -193,3 +193,24 @@ def test_a_subclasses_configs_are_merged_with_the_base_keys(tmp_path):
     with pytest.raises(KeyError):
         loaded.load(tmp_path / "optimizer")
     assert loaded.get_epoch() == 9
+
+
+@pytest.mark.parametrize("shape", [(6, 3), (3, 6)])
+@pytest.mark.parametrize("name", ["AdamW", "Muon"])
+def test_the_additions_follow_tabanes_own(name, shape):
+    first, *gradients = np.random.default_rng(0).normal(size=(4, *shape)).astype(np.float32)
+    own, param, optimizer = (
+        tb.nn.Parameter(first),
+        Parameter(list(shape), initializers.Constant(0)),
+        getattr(optimizers, name)(),
+    )
+    truth = getattr(tb.optim, name)([own])
+    param.value += tF.input(first)
+    optimizer.add(param)
+    for gradient in gradients:
+        optimizer.reset_gradients()
+        param.gradient += tF.input(gradient)
+        own.grad = gradient
+        optimizer.update()
+        truth.step()
+    np.testing.assert_allclose(param.value.to_ndarrays()[0], own.numpy(), 1e-4, 1e-5)

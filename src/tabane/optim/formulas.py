@@ -43,6 +43,11 @@ def running_mean(mean: Variable, x: Tensor, decay: Shares) -> Tensor:
     return mean.assign(_without_dust(mean + (x - mean) * decay[1], 2**24))
 
 
+def looking_ahead(mean: Variable, x: Tensor, decay: Shares) -> Tensor:
+    """Nesterov's form of `running_mean`: where it would be after another `x`."""
+    return running_mean(mean, x, decay) * decay[0] + x * decay[1]
+
+
 def running_square(square: Variable, x: Tensor, decay: Shares) -> Tensor:
     return square.assign(_without_dust(square * decay[0] + x * decay[1] * x, 1))
 

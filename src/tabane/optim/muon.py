@@ -12,7 +12,7 @@ from tabane.nn.module import Module
 from tabane.optim import formulas
 from tabane.optim.adam import Adam
 from tabane.optim.hidden import muon_groups
-from tabane.optim.newton_schulz import Iteration, orthogonalized_all
+from tabane.optim.newton_schulz import PUBLISHED, Iteration, orthogonalized_all
 from tabane.optim.optimizer import Coefficients, Group, Member, Optimizer, check_count, check_range, zeros_for
 from tabane.tensors.core import Tensor
 from tabane.tensors.variables import Variable
@@ -56,9 +56,9 @@ class Muon(Optimizer):
         weight_decay: float = 0.0,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
-        eps: float = 1e-7,
-        ns_steps: int = 5,
+        ns_coefficients: tuple[float, float, float] = PUBLISHED[:3],
+        eps: float = PUBLISHED.eps,
+        ns_steps: int = PUBLISHED.steps,
         adjust_lr_fn: str | None = None,
         *,
         adamw_lr: float = 3e-4,
@@ -170,9 +170,8 @@ def _updated_matrices(members: list[Member]) -> list[Tensor]:
 
 def _momentum(member: Member, step: _MatrixStep) -> Tensor:
     """As a stack of matrices."""
-    mean = formulas.running_mean(member.state["momentum_buffer"], member.gradient, step.momentum)
-    if step.nesterov:
-        mean = mean * step.momentum[0] + member.gradient * step.momentum[1]
+    rule = formulas.looking_ahead if step.nesterov else formulas.running_mean
+    mean = rule(member.state["momentum_buffer"], member.gradient, step.momentum)
     return mean.reshape(-1, *mean.shape[-2:]) if step.stacked else mean.reshape(1, len(mean), -1)
 
 

@@ -21,6 +21,9 @@ class Iteration(NamedTuple):
     steps: int
 
 
+PUBLISHED = Iteration(3.4445, -4.7750, 2.0315, 1e-7, 5)
+
+
 def orthogonalized(x: Tensor, iteration: Iteration) -> Tensor:
     """Of a stack of matrices that are no taller than wide, which makes their Gram matrices the smaller ones."""
     x = x / (ops.sqrt((x * x).sum((-2, -1), keepdims=True)) + iteration.eps)

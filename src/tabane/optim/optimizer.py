@@ -159,6 +159,7 @@ class Optimizer:
             *map(id, map(self.state.get, parameters)),
             *positions,
             *switches,
+            *sharings,
         )
         update = self._updates.get(key) or self._updates.put(key, self._fused(parameters, positions))
         gradients, advanced, witness = (

@@ -42,6 +42,17 @@ class SAM:
     def param_groups(self) -> list[Group]:
         return self.optimizer.param_groups
 
+    @property
+    def state(self) -> dict[Variable, dict[str, Variable]]:
+        return self.optimizer.state
+
+    @property
+    def defaults(self) -> Group:
+        return self.optimizer.defaults
+
+    def add_param_group(self, param_group: Group) -> None:
+        self.optimizer.add_param_group(param_group)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
 

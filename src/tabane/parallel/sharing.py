@@ -20,6 +20,7 @@ from tabane.parallel.pieces import Piece, Share
 from tabane.runtime.cache import Cache
 from tabane.tensors import functions as ops
 from tabane.tensors.core import Tensor, eval
+from tabane.tensors.flush import evaluate
 from tabane.tensors.graph import Value, new_value
 from tabane.tensors.recording import wrap
 from tabane.tensors.variables import Variable
@@ -96,8 +97,9 @@ class Sharing:
             home.stored = Variable(ops.zeros((), p.dtype, p.device), p.requires_grad)
             home.stored._adopt(_hollow(p, piece.local_shape if is_gathered else piece.split_shape))
             return home
-        # Only this rank's part of a lazy initial value is ever computed.
-        values = Piece(p.shape, shares).cut(p).numpy()
+        part = Piece(p.shape, shares).cut(p)
+        evaluate([part._value], alone=True)  # so a lazy initial value is whole only until it has been cut
+        values = part.numpy()
         for group in filter(None, (stages, replicas)):
             group.broadcast(values, 0, name=f"the initial {self.names[p]}").wait()
         own = ops.tensor(values, p.dtype, p.device)
@@ -159,14 +161,13 @@ class Sharing:
         if self.is_deferring and self.layout.zero != 2:
             return self.settle()
         used = np.array([p in self._unreduced for p in self.names], np.int32)
-        # A traced model is the same on every rank. Otherwise, what no rank used must be left without a gradient.
-        agreement = None if self.is_traced else self.mesh.world.all_reduce(used, "max", name="the gradients in use")
+        # What no rank used is left without a gradient. PipeDream's stages do not wait for each other to tell.
+        voters = self.mesh.group() if self.layout.schedule == "pipedream" else self.mesh.world
+        agreement = voters.all_reduce(used, "max", name="the gradients in use")
         sizes = self.mesh.sizes
         totals = dict(reduction.summed(self.buckets(), self._unreduced, 1 / (sizes["dp"] * sizes["cp"] * sizes["tp"])))
-        if agreement:
-            agreement.wait()
-        for p, is_used in zip(self.names, used):
-            if p in totals and (is_used or (self.homes[p].route.stages and self.is_traced)):
+        for p, is_used in zip(self.names, agreement.wait()):
+            if is_used and p in totals:
                 p._grad = totals[p] if p._grad is None else p._grad + totals[p]
 
     def buckets(self) -> list[Bucket]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import tabane as tb
 from tabane.optim import formulas
+from tabane.optim.newton_schulz import PUBLISHED, orthogonalized_all
 from tabane.optim.optimizer import Coefficients
 from tabane.primitiv.arguments import single
 from tabane.primitiv.layout import shape_of
@@ -14,7 +16,7 @@ from tabane.primitiv.optimizer import Configs, Optimizer, regularized
 from tabane.primitiv.parameter import Parameter
 from tabane.tensors.variables import Variable
 
-__all__ = ["SGD", "AdaDelta", "AdaGrad", "Adam", "MomentumSGD", "RMSProp"]
+__all__ = ["SGD", "AdaDelta", "AdaGrad", "Adam", "AdamW", "MomentumSGD", "Muon", "RMSProp"]
 _Update = Callable[[list[tb.Tensor], Coefficients, float, float], list[tb.Tensor]]
 
 
@@ -210,3 +212,46 @@ class Adam(_Fused):
     def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: Any) -> tb.Tensor:
         (m1, m2), (rate, beta1, beta2, eps) = stats, coefficients
         return formulas.descended(weight, formulas.adam(gradient, m1, m2, beta1, beta2, eps), rate)
+
+
+class AdamW(Adam):
+    """Adam, after shrinking the weights by `decay` times the learning rate. primitiv itself lacks it."""
+
+    _prefix = "AdamW"
+    decay = _getter("decay")
+
+    def __init__(
+        self, alpha: float = 0.001, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8, decay: float = 0.01
+    ) -> None:
+        _Fused.__init__(self, alpha=alpha, beta1=beta1, beta2=beta2, eps=eps, decay=decay)
+
+    def _coefficients(self, scale: float) -> Coefficients:
+        return 1 - scale * self.alpha() * self.decay(), *super()._coefficients(scale)
+
+    @staticmethod
+    def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: Any) -> tb.Tensor:
+        return Adam._step(weight * coefficients[0], gradient, stats, *coefficients[1:])
+
+
+class Muon(_Fused):
+    """For hidden matrices of shape [outputs, inputs]; give the rest to another optimizer. primitiv itself lacks it."""
+
+    _prefix, _stats = "Muon", ("m",)
+    eta, momentum = _getter("eta"), _getter("momentum")
+
+    def __init__(self, eta: float = 0.02, momentum: float = 0.95) -> None:
+        super().__init__(eta=eta, momentum=momentum)
+
+    def configure_parameter(self, param: Parameter) -> None:
+        if param.shape().depth() != 2:
+            raise RuntimeError(f"Muon updates matrices, got shape {param.shape()}; add that Parameter to an AdamW.")
+        super().configure_parameter(param)
+
+    def _coefficients(self, scale: float) -> Coefficients:
+        return scale * self.eta(), formulas.shares(self.momentum())
+
+    @staticmethod
+    def _step(weight: tb.Tensor, gradient: tb.Tensor, stats: list[Variable], *coefficients: Any) -> tb.Tensor:
+        (m,), (rate, momentum), (outputs, inputs) = stats, coefficients, shape_of(weight).dims()
+        (direction,) = orthogonalized_all([formulas.looking_ahead(m, gradient, momentum)[None]], PUBLISHED)
+        return formulas.descended(weight, direction[0] * math.sqrt(max(1, outputs / inputs)), rate)
