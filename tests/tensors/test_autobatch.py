@@ -165,6 +165,22 @@ def test_launches_do_not_grow_with_the_number_of_lengths(example):
     assert counts[1] <= counts[0] + 4 < 40 * len(many)
 
 
+def test_small_like_calls_do_not_make_a_batch_of_a_large_fixed_model():
+    def launches():
+        x, offsets = tb.ones((256, 256)), [tb.tensor(float(i)) for i in range(40)]
+        total = tb.stack([tb.sin(tb.cos(each)) for each in offsets]).sum()
+        for _ in range(20):
+            x = tb.tanh(x * total)
+        with tb.profile() as profile:
+            x.sum().item()
+        return profile.launches
+
+    with tb.device("cpu"):
+        with tb.autobatch(False):
+            fused = launches()
+        assert launches() == fused
+
+
 def cell(p, h1, h2, word):
     return tb.tanh(p["u"] @ tb.concat([h1, h2]) + p["table"][word]) * F.dropout(h1, 0.25)
 

@@ -15,6 +15,7 @@ from tabane.distributed.group import Group
 from tabane.distributed.placement import Split, joined, own_part, weight
 from tabane.distributed.steps import RESULT, Step, step
 from tabane.ir import Node, Program
+from tabane.transforms.checkpoint import transients
 
 _LOOK_AHEAD = 300  # nodes
 Placements = Sequence[Split | None]
@@ -144,6 +145,14 @@ def partitioned(program: Program, strategies: Mapping[Group, Strategy]) -> tuple
         program = partitions[group].program
     expansion = weight.expansion
     assert expansion
-    return program.rewritten(
-        lambda x, operands: expansion(*operands, **x.params) if x.primitive is weight else None
-    ), partitions
+    program = program.rewritten(lambda x, operands: expansion(*operands, **x.params) if x.primitive is weight else None)
+    return _just_in_time(program), partitions
+
+
+def _just_in_time(program: Program) -> Program:
+    """Moves each weight's gathering to its first use. Its gradient is then scattered as soon as it is complete."""
+    waiting, values = transients(program), {x: x for x in program.inputs}
+    for node in [*(x for x in program.nodes if x not in waiting), *program.outputs]:
+        for each in ir.ancestors([node], values):
+            values[each] = each.rebuilt(tuple(values[x] for x in each.operands))
+    return Program.between(program.inputs, [values[x] for x in program.outputs])

@@ -28,6 +28,7 @@ from tabane.tensors.regions import UNREFERENCED
 
 FEWEST_CALLS = 8
 SMALL_GRAPH = 256  # calls; up to here, looking a structure up is quicker than scheduling it
+_LARGE_RESULT = 16 << 10  # bytes, on average
 _HIGHEST_THRESHOLD = 1_000_000
 _operation = operator.attrgetter("operation")
 _family = operator.attrgetter("traits.family")
@@ -67,6 +68,13 @@ def _spare_the_collector(objects: int) -> None:
         gc.set_threshold(wanted, *others)
 
 
+def _is_large_and_ungrouped(arrays: CallArrays, schedule: Schedule) -> bool:
+    """As in a fixed model, whose only like calls are small ones beside it. A batch would store every large result."""
+    sizes = integers(each.traits.result_bytes for each in arrays.operations)[arrays.operation_of]
+    total = sizes.sum()
+    return bool(total > _LARGE_RESULT * len(sizes) and 2 * sum(sizes[calls].max() for calls in schedule.groups) > total)
+
+
 class Batch:
     """It holds no computed Value, so that keeping it for a backward pass keeps no result alive.
 
@@ -88,7 +96,9 @@ class Batch:
             arrays = CallArrays(calls)
             taped = (integers(map(bool, map(_wanted, arrays.operations))) > 0)[arrays.operation_of]
             schedule = Schedule(arrays, taped, np.array([_position(calls, arrays, root) for root in roots], int))
-        return Batch(calls, arrays, schedule, taped) if 2 * len(schedule.groups) <= len(calls) else None
+        if 2 * len(schedule.groups) > len(calls) or _is_large_and_ungrouped(arrays, schedule):
+            return None
+        return Batch(calls, arrays, schedule, taped)
 
     def forward(self, evaluate: Callable[[list[Value]], None]) -> None:
         """Runs every call, and stores the results that are held."""

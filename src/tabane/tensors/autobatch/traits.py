@@ -49,12 +49,13 @@ class Traits:
         reaches: for each output, the operands that its gradient flows to, as a bit mask.
     """
 
-    __slots__ = ("adds", "family", "is_bound_by_weights", "joins", "operands", "outputs", "reaches")
+    __slots__ = ("adds", "family", "is_bound_by_weights", "joins", "operands", "outputs", "reaches", "result_bytes")
 
     def __init__(self, operation: Operation) -> None:
         program, kinds = operation.program, operation.operands
         self.joins = _only_joins(program) and bool(kinds)
         self.outputs = [x.type.nbytes << 3 | flows for x, flows in zip(operation.kinds, operation.differentiable)]
+        self.result_bytes = sum(x.type.nbytes for x in operation.kinds)
         self.operands = [
             kind.type.nbytes << 3 | (BUFFER if kind.device else _CODES[kind.dtype]) << 1 | operation.wanted >> i & 1
             for i, kind in enumerate(kinds)
