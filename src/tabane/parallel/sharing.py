@@ -22,10 +22,12 @@ from tabane.tensors import functions as ops
 from tabane.tensors.core import Tensor, eval
 from tabane.tensors.flush import evaluate
 from tabane.tensors.graph import Value, new_value
+from tabane.tensors.modes import autobatch
 from tabane.tensors.recording import wrap
 from tabane.tensors.variables import Variable
 
 _numbers = itertools.count()
+_in_place = autobatch(False)  # the work on each weight looks alike, and a batch would copy them all
 
 
 @dataclass
@@ -63,6 +65,7 @@ class Sharing:
         self._unreduced: dict[Variable, Tensor] = {}
         self._buckets: Cache[tuple[bool, ...], list[Bucket]] = Cache(4)
 
+    @_in_place
     def place(self, splits: Mapping[Variable, Mapping[str, Split]], owners: Mapping[Variable, tuple[int, ...]]) -> None:
         """Collective. Cuts each parameter along the axes of the mesh, and gives its replicas the first one's values."""
         mesh, everywhere = self.mesh, tuple(range(self.layout.pp))
@@ -129,6 +132,7 @@ class Sharing:
     def is_primary(self, parameter: Variable) -> bool:
         return self.homes[parameter].piece.is_primary
 
+    @_in_place
     def assigned(self, parameter: Variable, value: Value) -> Value:
         if (home := self.homes.get(parameter)) is None:  # it is a stored part itself
             return value
@@ -143,6 +147,7 @@ class Sharing:
             eval(home.stored)  # so that the whole can go
         return _hollow(parameter, parameter.shape)
 
+    @_in_place
     def accumulate(self, gradients: dict[Any, Tensor]) -> None:
         """Takes its own leaves' gradients out of the dict, and keeps them on this rank."""
         for leaf in [leaf for leaf in gradients if leaf in self._parameter_of]:
@@ -156,6 +161,7 @@ class Sharing:
     def forget(self, parameter: Variable) -> None:
         self._unreduced.pop(parameter, None)
 
+    @_in_place
     def reduce(self, gradients: dict[Any, Tensor]) -> None:
         self.accumulate(gradients)
         if self.is_deferring and self.layout.zero != 2:
@@ -182,6 +188,7 @@ class Sharing:
             self._buckets.put(key, found + tied)
         return self._buckets[key]
 
+    @_in_place
     def after_update(self, parameters: Sequence[Variable]) -> None:
         updated = set(parameters)
         buckets = [x for x in self.buckets() if x.route.scatters and not updated.isdisjoint(x.parameters)]

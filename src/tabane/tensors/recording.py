@@ -156,12 +156,12 @@ def _stored_identity(x: Node, kind: Kind) -> Node:
 def apply_stored(rule: Callable[..., Node], values: list[Value], kind: Kind, grad: bool) -> Value:
     """Records `rule(*nodes, kind)` on values as they are stored, hidden batch axis and all. It may cross devices."""
     kinds = [value.kind for value in values]
-    key = (rule, kind, grad, *kinds)
+    key = (rule, kind, grad, batches := current_modes().autobatch, *kinds)
     found = _operations.get(key)
     if found is None:
         inputs = [ir.placeholder(each.type) for each in kinds]
         program = Program.between(inputs, [rule(*inputs, kind)])
-        found = _operations.put(key, operation(program, tuple(kinds), (kind,), grad))
+        found = _operations.put(key, operation(program, tuple(kinds), (kind,), grad, batches))
     return record(found, values, current_modes())[0]
 
 
