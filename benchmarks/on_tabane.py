@@ -320,6 +320,10 @@ def make_step(name, workload, mode, bf16):
     precision = tb.autocast("bfloat16", enabled=bf16)
     if name == "beam":
         return precision(model.total_score)
+    return training_step(model, workload, precision)
+
+
+def training_step(model, workload, precision):
     optimizer = {"adam": optim.Adam, "sgd": optim.SGD}[workload.optimizer](model.parameters(), lr=workload.lr)
 
     def step(batch):
