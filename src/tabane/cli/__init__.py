@@ -9,6 +9,8 @@ import typer
 
 from tabane.cli import devices, generate, plan, prepare, train
 from tabane.cli.encodings import let_anything_be_printed
+from tabane.distributed.engine import CommunicationError
+from tabane.distributed.world import abort
 
 app = typer.Typer(help="Train language models and sample from them.", add_completion=False)
 for command in (train.train, generate.generate, plan.plan, prepare.prepare, devices.devices):
@@ -27,10 +29,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _report(f"{error.filename}: {error.strerror}." if error.filename else str(error))
     except MemoryError:
         return _report("out of memory; use a smaller --batch, --window or --size.")
-    except (FloatingPointError, ModuleNotFoundError, ValueError) as error:
+    except (CommunicationError, FloatingPointError, ModuleNotFoundError, ValueError) as error:
         return _report(str(error))
 
 
 def _report(message: str, status: int = 1) -> int:
-    print("error:", *message.splitlines(), file=sys.stderr)
+    line = " ".join(["error:", *message.splitlines()])
+    abort(line, status)  # if there are other ranks
+    print(line, file=sys.stderr)
     return status

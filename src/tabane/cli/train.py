@@ -1,5 +1,6 @@
 """`tabane train`."""
 
+import dataclasses
 import os
 import shlex
 from pathlib import Path
@@ -12,14 +13,17 @@ from tabane.cli.config import read_config
 from tabane.cli.generate import print_sample
 from tabane.models import LANGUAGE_MODELS
 from tabane.models.language import SIZES
+from tabane.parallel import Layout, init, sharing_of
 from tabane.train import Run, Stopped
 from tabane.train.language import LanguageTrainer, Preset, Pretrained, Recipe, open_texts
 from tabane.train.language.recipe import OptimizerName
+from tabane.train.replicas import is_asynchronous
 from tabane.train.run import SAVE_EVERY
 from tabane.train.trainer import Precision
 
 _MODELS = ", ".join(LANGUAGE_MODELS)
 _TEXTS = "Files of text or JSON Lines, or the folder or URL of a prepared corpus."
+_PARALLEL = "How to use the ranks of mpiexec or srun, such as dp=2,tp=2; or auto, for the planner's choice."
 _TUNING_LR, _LORA_LR = 5e-5, 5e-4
 
 
@@ -30,7 +34,9 @@ def train(
     model: Annotated[str, Option(help=f"One of {_MODELS}; or a pretrained model's folder or name on the Hub.")] = "gpt",
     size: Annotated[str | None, Option(help=f"One of {', '.join(SIZES)}.", show_default=Preset.size)] = None,
     steps: Annotated[int, Option(min=1, help="Optimizer steps.")] = Recipe.steps,
-    batch: Annotated[int, Option(min=1, help="Windows of text, or conversations, in each step.")] = Recipe.batch,
+    batch: Annotated[
+        int, Option(min=1, help="Windows of text, or conversations, a step, over all ranks.")
+    ] = Recipe.batch,
     accumulate: Annotated[int, Option(min=1, help="Run each batch in so many pieces, to save memory.")] = 1,
     window: Annotated[
         int | None, Option(min=1, help="Tokens in each window.", show_default="depends on the model")
@@ -47,6 +53,9 @@ def train(
         int | None, Option(min=1, metavar="RANK", help="Train only adapters on a pretrained model.")
     ] = None,
     precision: Annotated[Precision, Option(help="Of the matrix products.")] = Recipe.precision,
+    parallel: Annotated[
+        str | None, Option(metavar="LAYOUT|auto", help=_PARALLEL, show_default="data parallelism")
+    ] = None,
     cache: Annotated[Path | None, Option(help="A folder on local disk to stage a prepared corpus in.")] = None,
     tensorboard: Annotated[bool, Option(help="Write TensorBoard events.")] = False,
     plot: Annotated[bool, Option(help="Draw the loss to loss.png.")] = False,
@@ -56,6 +65,8 @@ def train(
     ] = None,
 ) -> None:
     """Train a new language model, or fine-tune a pretrained one. The same command, run again, resumes."""
+    is_first = init().rank == 0
+    layout = parallel if parallel == "auto" else Layout() if parallel is None else Layout.parse(parallel)
     origin: Preset | Pretrained
     if model in LANGUAGE_MODELS:
         if lora is not None:
@@ -73,24 +84,38 @@ def train(
         usual_lr = _LORA_LR if lora else _TUNING_LR
     lr = usual_lr if lr is None else lr
     recipe = Recipe(steps, batch, lr, seed, optimizer, accumulate, window=window, precision=precision)
+    if isinstance(layout, Layout) and is_asynchronous(layout):  # its stages have no joint gradient to clip
+        recipe = dataclasses.replace(recipe, max_grad_norm=None)
     source = open_texts(*texts or (), cache=cache)
-    trainer = LanguageTrainer(origin, source, recipe, evaluate_every=evaluate_every)
+    trainer = LanguageTrainer(origin, source, recipe, layout=layout, evaluate_every=evaluate_every)
     folder = out or Path("runs", _name_of(texts[0]) if texts else "python-docs")
     try:
         with trainer.resumable(folder, save_every=save_every, tensorboard=tensorboard, plot=plot) as run:
-            _announce(run, trainer, title, source.name)
+            if is_first:
+                _announce(run, trainer, title, source.name)
             loss = trainer.fit(steps)["validation_loss"]
     except FloatingPointError as error:
         raise FloatingPointError(
             f"{error}. {folder} keeps the checkpoint of step {run.saved_step}; try a lower --lr in another --out."
         ) from None
     except Stopped as stop:
-        print(f"Stopped, and saved step {stop.step} in {folder}. Run the same command to resume.")
+        if is_first:
+            print(f"Stopped, and saved step {stop.step} in {folder}. Run the same command to resume.")
         raise Exit(128 + stop.signal) from None
-    print(f"Validation loss {loss:.4f}. The checkpoint is in {folder}. A sample:\n")
-    tb.seed(seed)
-    print_sample(trainer.model, trainer.tokenizer, forget=isinstance(origin, Preset))
-    print(f"\nFor more: tabane generate {shlex.quote(str(folder))} --prompt TEXT")
+    if is_first:
+        _conclude(trainer, loss, folder, forget=isinstance(origin, Preset))
+
+
+def _conclude(trainer: LanguageTrainer, loss: float, folder: Path, forget: bool) -> None:
+    result = f"Validation loss {loss:.4f}. The checkpoint is in {folder}."
+    command = f"tabane generate {shlex.quote(str(folder))} --prompt TEXT"
+    if (sharing := sharing_of(trainer.model)) and sharing.is_traced:  # no rank has the whole model
+        print(f"{result}\nFor a sample: {command}")
+        return
+    print(f"{result} A sample:\n")
+    tb.seed(trainer.recipe.seed)
+    print_sample(trainer.model, trainer.tokenizer, forget=forget)
+    print(f"\nFor more: {command}")
 
 
 def _name_of(source: str) -> str:
@@ -103,5 +128,7 @@ def _announce(run: Run, trainer: LanguageTrainer, model: str, texts: str) -> Non
         return
     count = sum(p.size for p in trainer.model.parameters() if p.requires_grad)
     print(f"Training {model} ({count:,} parameters) on {texts} ({trainer.examples.summary}).", flush=True)
+    if trainer.layout.ranks > 1:
+        print(f"On {trainer.layout.ranks} ranks: {trainer.layout}.", flush=True)
     if run.step:
         print(f"Resuming from step {run.step} in {run.folder}.", flush=True)

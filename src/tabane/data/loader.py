@@ -81,6 +81,14 @@ class DataLoader:
         return self._order.batch_size
 
     @property
+    def rank(self) -> int:
+        return self._order.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._order.world_size
+
+    @property
     def epoch(self) -> int:
         """How many epochs are over. One is over as soon as its last batch is handed over."""
         return self._done // len(self)

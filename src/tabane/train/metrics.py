@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -37,6 +37,15 @@ def as_numbers(metrics: Mapping[str, Any]) -> Metrics:
         if not isinstance(x, int | float):
             raise TypeError(f"a metric is one number, got {x!r:.60} for {name!r}.")
     return numbers
+
+
+def averaged(means: Iterable[tuple[Metrics, float]]) -> Metrics:
+    """Each metric's mean over the batches that give it, each of which comes with its weight."""
+    pairs: dict[str, list[tuple[float, float]]] = {}
+    for each, weight in means:
+        for name, x in each.items():
+            pairs.setdefault(name, []).append((x * weight, weight))
+    return {name: sum(x for x, _ in found) / sum(weight for _, weight in found) for name, found in pairs.items()}
 
 
 def read_metrics(folder: FilePath) -> Iterator[dict[str, Any]]:

@@ -8,11 +8,13 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from tabane.data.arguments import at_least
 from tabane.data.extras import from_extra
 from tabane.data.lines import FilePath
+from tabane.parallel.checkpoints import world_of
+from tabane.train.agreement import together
 from tabane.train.checkpoint import FILE_NAME as CHECKPOINT, Checkpoint, Stateful
 from tabane.train.events import Events
 from tabane.train.metrics import FILE_NAME as METRICS, append_line, as_numbers, drop_lines_after, require_finite
@@ -27,6 +29,8 @@ class Run:
     """A context manager that claims a folder, and resumes from the checkpoint there, if any.
 
     Call `advance` at the end of every step. A block that ends without an error saves its last step.
+
+    If the parts are sharded, every rank makes the same calls. Each saves its own pieces, and only rank 0 logs.
 
     Args:
         parts: by name, whatever changes as training goes on: the model, optimizer, schedule and DataLoader.
@@ -59,7 +63,9 @@ class Run:
         self.folder, self.parts, self.settings = Path(folder).expanduser(), dict(parts), dict(settings or {})
         self.save_every, self.step = at_least(1, "save_every", save_every), at_least(0, "step", step)
         self._check, self._has_events, self._has_plot = check, tensorboard, plot
-        self._may_save = False
+        self._world, self._may_save = world_of(self.parts.values()), False
+        self._metrics: BinaryIO | None = None
+        self._events: Events | None = None
 
     @property
     def saved_step(self) -> int:
@@ -67,23 +73,15 @@ class Run:
         return self._saver.saved_step
 
     def __enter__(self) -> Self:
-        metrics = self.folder / METRICS
-        if self.folder.exists() and not self.folder.is_dir():
-            raise NotADirectoryError(f"{self.folder} is a file; a run needs a folder.")
-        self.folder.mkdir(parents=True, exist_ok=True)
+        is_first = self._world.rank == 0
         with contextlib.ExitStack() as held:
             self._signals = held.enter_context(deferred_signals())
-            held.callback(os.close, descriptor := os.open(self.folder, os.O_RDONLY))
-            self._lock(descriptor)
-            first = self._resume() if os.path.lexists(self.folder / CHECKPOINT) else self._begin()
-            self._metrics = held.enter_context(open(metrics, "ab", buffering=0))
-            self._lock(self._metrics.fileno())  # NFS shares only the lock of a file that is open for writing
-            drop_lines_after(metrics, first.step)
-            for draft in self.folder.glob(f".{CHECKPOINT}.*.draft"):  # of saves that were killed
-                shutil.rmtree(draft)
-            self._events = held.enter_context(contextlib.closing(Events(self.folder))) if self._has_events else None
-            # The log goes to disk first, so that it is never behind the checkpoint.
-            self._saver = Saver(self.folder, first, lambda: os.fsync(self._metrics.fileno()))
+            with together(self._world, "claiming the run's folder"):
+                has_begun = is_first and self._claim(held)
+            first = self._resume() if self._world.gather_objects(has_begun, name="resuming")[0] else self._begin()
+            if is_first:
+                self._open_logs(held, first.step)
+            self._saver = Saver(self.folder, self._world, first, self._sync_logs)
             held.callback(self._saver.close)
             self._held = held.pop_all()
         self.step = self._snapshot_step = first.step
@@ -91,14 +89,17 @@ class Run:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        is_orderly = kind in (None, Stopped, FloatingPointError)
         with self._held:
             self._held.callback(self.abandon)
+            if not is_orderly:
+                self._saver.drop()
             if kind is None and self._may_save:
                 self.save()
-            if self._has_plot and kind in (None, Stopped, FloatingPointError):
+            if self._has_plot and is_orderly and self._metrics:
                 plot_losses(self.folder)
-        if kind is None and self._signals:
-            raise Stopped(self._signals[0], self.saved_step)
+        if kind is None and (signals := self._gathered(self._signals, "leaving the run")):
+            raise Stopped(signals[0], self.saved_step)
 
     def advance(self, /, loss: Any, **others: Any) -> None:
         """Ends a step: logs its metrics, which are numbers or tensors, and starts a save if one is due.
@@ -113,14 +114,16 @@ class Run:
                 raise ValueError("a run counts its own steps; give that metric another name than 'step'.")
             self._saver.poll()
             metrics = as_numbers({"loss": loss, **others})
-            require_finite(self.step + 1, metrics)
-            append_line(self._metrics, self.step + 1, metrics)
+            for each in self._gathered([metrics], "a step's metrics"):
+                require_finite(self.step + 1, each)
+            if self._metrics:
+                append_line(self._metrics, self.step + 1, metrics)
             self.step += 1
             if self._events:
                 self._events.add(self.step, metrics)
-            if self._signals:
+            if signals := self._gathered(self._signals, "signals"):
                 self.save()
-                raise Stopped(self._signals[0], self.step)
+                raise Stopped(signals[0], self.step)
             if self.step % self.save_every == 0:
                 self.save(wait=False)
 
@@ -148,6 +151,38 @@ class Run:
             self.abandon()
             raise
 
+    def _gathered(self, items: list[Any], name: str) -> list[Any]:
+        """Every rank's, so that all decide alike."""
+        if self._world.size == 1:
+            return items
+        return [item for each in self._world.gather_objects(items, name=name) for item in each]
+
+    def _claim(self, held: contextlib.ExitStack) -> bool:
+        """Says whether the folder has a checkpoint."""
+        if self.folder.exists() and not self.folder.is_dir():
+            raise NotADirectoryError(f"{self.folder} is a file; a run needs a folder.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        held.callback(os.close, descriptor := os.open(self.folder, os.O_RDONLY))
+        self._lock(descriptor)
+        if os.path.lexists(self.folder / CHECKPOINT):
+            return True
+        if os.path.lexists(metrics := self.folder / METRICS):
+            raise FileExistsError(f"{metrics} exists without a checkpoint; move it, or use another folder.")
+        return False
+
+    def _open_logs(self, held: contextlib.ExitStack, step: int) -> None:
+        self._metrics = held.enter_context(open(self.folder / METRICS, "ab", buffering=0))  # noqa: SIM115
+        self._lock(self._metrics.fileno())  # NFS shares only the lock of a file that is open for writing
+        drop_lines_after(self.folder / METRICS, step)
+        for draft in self.folder.glob(f".{CHECKPOINT}.*.draft"):  # of saves that were killed
+            shutil.rmtree(draft)
+        self._events = held.enter_context(contextlib.closing(Events(self.folder))) if self._has_events else None
+
+    def _sync_logs(self) -> None:
+        """The log goes to disk first, so that it is never behind the checkpoint."""
+        if self._metrics:
+            os.fsync(self._metrics.fileno())
+
     def _lock(self, descriptor: int) -> None:
         """The system releases it when the process ends, however it ends."""
         try:
@@ -156,8 +191,6 @@ class Run:
             raise BlockingIOError(f"another run is using {self.folder}; wait for it, or use another folder.") from None
 
     def _begin(self) -> Checkpoint:
-        if os.path.lexists(metrics := self.folder / METRICS):
-            raise FileExistsError(f"{metrics} exists without a checkpoint; move it, or use another folder.")
         checkpoint = Checkpoint.of(self.parts, self.step, self.settings)
         checkpoint.save(self.folder)  # comes first, as the mark that the metrics are ours
         return checkpoint

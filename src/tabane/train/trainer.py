@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import tabane as tb
-from tabane import Tensor, nn, optim
+from tabane import Tensor, nn, optim, parallel
 from tabane.data import DataLoader
 from tabane.data.arguments import at_least
 from tabane.data.lines import FilePath
@@ -17,8 +17,9 @@ from tabane.models.language import evaluating
 from tabane.optim.lr_scheduler import LRScheduler
 from tabane.train.checkpoint import Stateful
 from tabane.train.counting import count_targets
-from tabane.train.metrics import Metrics, as_numbers, require_finite
+from tabane.train.metrics import Metrics, as_numbers, averaged, require_finite
 from tabane.train.progress import Progress
+from tabane.train.replicas import Replicas, is_asynchronous
 from tabane.train.run import SAVE_EVERY, Run
 from tabane.train.settings import settings_of
 
@@ -29,6 +30,8 @@ Precision = Literal["float32", "bfloat16"]
 
 class Trainer:
     """Trains any model on a DataLoader's batches, epoch after epoch.
+
+    If the model has been through `tb.parallel.shard`, every rank makes the same calls, and the metrics are global.
 
     Args:
         loss_fn: takes a batch, with a tuple's fields as its arguments. It returns the mean loss, or a dict of that as
@@ -75,6 +78,10 @@ class Trainer:
             raise ValueError("evaluate_every and validation_fn need batches to evaluate on; give validation=.")
         if isinstance(validation, Iterator):
             raise TypeError("validation is read many times, and an iterator only once; give a DataLoader or a list.")
+        self._replicas = Replicas(model)
+        self._replicas.require_share(loader)
+        if max_grad_norm is not None and is_asynchronous(self._replicas.layout):
+            raise ValueError("PipeDream's stages update at different times, with no joint norm; omit max_grad_norm.")
         self.model, self.loss_fn, self.optimizer = model, loss_fn, optimizer
         self.loader, self.schedule = loader, schedule
         self.accumulate, self.count = at_least(1, "accumulate", accumulate), count
@@ -112,7 +119,8 @@ class Trainer:
             steps = math.ceil(at_least(0, "epochs", epochs) * len(self.loader) / self.accumulate)
         if not self.model.training:
             self.model.train()
-        run, display = self._run, Progress(self.steps_done, at_least(0, "steps", steps), shown=progress)
+        is_shown = progress and self._replicas.world.rank == 0
+        run, display = self._run, Progress(self.steps_done, at_least(0, "steps", steps), shown=is_shown)
         try:
             with contextlib.closing(self.loader.forever()) as batches, display:
                 while self.steps_done < steps and not self.stopped:
@@ -131,14 +139,17 @@ class Trainer:
 
     def step(self, batches: Sequence[Any]) -> Metrics:
         """One update. Raises FloatingPointError if the loss, or the norm of a gradient to clip, is not finite."""
-        shares = self._shares(batches)
+        is_alone = len(batches) == self._replicas.layout.dp == 1
+        counts = [1] if is_alone else [_called(self.count, batch) for batch in batches]
+        shares = self._replicas.shares(counts, self.steps_done + 1)
         lr = self.optimizer.param_groups[0]["lr"]
         means, norm = self.optimizer.step(lambda: self._backward(batches, shares))
         if self.schedule:
             self.schedule.step()
         self.steps_done += 1
         # Nothing is read until now, so that the forward pass, the backward pass and the update were one flush.
-        metrics = _averaged(map(as_numbers, means), filter(None, shares)) | as_numbers({"lr": lr, **norm})
+        metrics = self._averaged(list(zip(map(as_numbers, means), filter(None, counts))))
+        metrics |= as_numbers({"lr": lr, **norm})
         require_finite(self.steps_done, metrics)
         return metrics
 
@@ -151,15 +162,15 @@ class Trainer:
             raise ValueError("evaluating on the training loader would move it on; make another on the same dataset.")
         if isinstance(batches, DataLoader):
             batches.set_epoch(0)  # for the same order and augmentation each time
-        means, counts = [], []
+        means = []
         with tb.no_grad(), evaluating(list(self.model.modules())), tb.random.seeded(0):
-            for batch in batches:
-                if count := _called(self.count, batch):
-                    means.append(as_numbers(_named(_called(self.validation_fn, batch))))
-                    counts.append(count)
-        if not counts:
+            for batch, is_own in self._replicas.dealt(batches):
+                count = _called(self.count, batch) if is_own else 0
+                if count or self._replicas.layout.dp > 1:
+                    means.append((as_numbers(_named(_called(self.validation_fn, batch))), count))
+        if not (metrics := self._averaged(means)):
             raise ValueError("there is nothing to evaluate: no batch has a target.")
-        return _averaged(means, counts)
+        return metrics
 
     def stop(self) -> None:
         """Ends `fit` after this step. A checkpoint remembers it; to go on, set `stopped` to False."""
@@ -174,28 +185,33 @@ class Trainer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.steps_done, self.stopped, self.metrics = state["steps_done"], state["stopped"], dict(state["metrics"])
 
-    def _shares(self, batches: Sequence[Any]) -> list[float]:
-        counts = [_called(self.count, batch) for batch in batches] if len(batches) > 1 else [1]
-        if not (total := sum(counts)):
-            raise ValueError(f"none of the {len(batches)} batches of step {self.steps_done + 1} has a target.")
-        return [count / total for count in counts]
-
     def _backward(self, batches: Sequence[Any], shares: list[float]) -> tuple[list[Mapping[str, Any]], dict[str, Any]]:
-        """Gives each batch's means and the gradient's norm, unread. SAM calls it twice."""
-        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        """Gives the means of each batch with a share, and the gradient's norm, unread. SAM calls it twice."""
+        # The mean of a batch without targets would be NaN. Ranks must all make as many passes, so there it is replaced.
+        fullest = batches[shares.index(max(shares))]
+        passes = [(batch if share else fullest, share) for batch, share in zip(batches, shares)]
+        batches, weights = zip(*(x for x in passes if x[1] or self._replicas.world.size > 1))
         self.optimizer.zero_grad()
-        means: list[Mapping[str, Any]] = []
-        for batch, share in zip(batches, shares):
-            if not share:  # its mean would be NaN
-                continue
-            if means:  # left pending, all the batches would run together
-                tb.eval(means[-1], [p.grad for p in parameters])
-            with tb.autocast(enabled=self.precision == "bfloat16"):
-                means.append(_named(_called(self.loss_fn, batch)))
-            (means[-1]["loss"] if share == 1 else means[-1]["loss"] * share).backward()
+        update = self._update if is_asynchronous(self._replicas.layout) else None
+        results = parallel.backward(self.model, self._loss, batches, weights, update)
+        means = list(itertools.compress(results, weights))
         if self.max_grad_norm is None:
             return means, {}
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         return means, {"grad_norm": nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)}
+
+    def _loss(self, *fields: Any) -> Mapping[str, Any]:
+        with tb.autocast(enabled=self.precision == "bfloat16"):
+            return _named(self.loss_fn(*fields))
+
+    def _update(self) -> None:
+        self.optimizer.step(lambda: None)
+        self.optimizer.zero_grad()
+
+    def _averaged(self, means: Sequence[tuple[Metrics, float]]) -> Metrics:
+        """Of every data rank's batches, each given with its count."""
+        own = [(each, float(count)) for each, count in means if count]
+        return averaged(itertools.chain.from_iterable(self._replicas.gathered(own, "the metrics")))
 
     def _after_step(self, is_last: bool) -> None:
         is_due = is_last or (self.evaluate_every and self.steps_done % self.evaluate_every == 0)
@@ -216,12 +232,3 @@ def _named(result: Any) -> Mapping[str, Any]:
     if not isinstance(means.get("loss"), Tensor):
         raise TypeError(f'a loss function returns a Tensor, or a dict with one as "loss"; got {result!r:.80}.')
     return means
-
-
-def _averaged(means: Iterable[Metrics], weights: Iterable[float]) -> Metrics:
-    """Each metric's mean over the batches that give it."""
-    pairs: dict[str, list[tuple[float, float]]] = {}
-    for each, weight in zip(means, weights):
-        for name, x in each.items():
-            pairs.setdefault(name, []).append((x * weight, weight))
-    return {name: sum(x for x, _ in found) / sum(weight for _, weight in found) for name, found in pairs.items()}

@@ -85,7 +85,8 @@ class TrainedWeights:
     model: LanguageModel
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {name: weight.detach() for name, weight in self.model.named_parameters() if weight.requires_grad}
+        """The Parameters themselves, of which a checkpoint takes this rank's pieces."""
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
         if different := weights.keys() ^ self.state_dict().keys():

@@ -20,17 +20,17 @@ class Recipe:
     """A linear warm-up and a cosine decay. Only matrices have weight decay, and not Mamba's rates."""
 
     steps: int = 1200
-    batch: int = 12  # in each step, however many pieces it is cut into
+    batch: int = 12  # in each step, however many ranks and pieces it is cut into
     lr: float = 1e-3
     seed: int = 0
     optimizer: OptimizerName = "adamw"
-    accumulate: int = 1  # the number of pieces
+    accumulate: int = 1  # the number of pieces on each data rank
     warmup: int = 100  # steps, but never more than a tenth of the run
     final_lr_ratio: float = 0.1
     betas: tuple[float, float] = (0.9, 0.99)
     eps: float = 1e-8
     weight_decay: float = 0.1
-    max_grad_norm: float = 1.0
+    max_grad_norm: float | None = 1.0
     window: int | None = None  # tokens in each example; by default it depends on the model and the texts
     precision: Precision = "float32"  # of the matrix products
 

@@ -7,23 +7,35 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 import tabane as tb
+from tabane import parallel
 from tabane.data import DataLoader, Vocabulary
 from tabane.data.lines import FilePath
 from tabane.models import LanguageConfig, LanguageModel, Tokenizer
-from tabane.train.checkpoint import Checkpoint
+from tabane.parallel import Layout
+from tabane.parallel.checkpoints import own_state
+from tabane.train.agreement import together
+from tabane.train.checkpoint import Checkpoint, peaks
+from tabane.train.language.layouts import layout_for
 from tabane.train.language.origin import Preset, Pretrained, TrainedWeights, origin_of, start_from
 from tabane.train.language.own_tokenizer import OwnTokenizer
 from tabane.train.language.recipe import Recipe
 from tabane.train.language.texts import Texts
 from tabane.train.metrics import Metrics, diverged
+from tabane.train.replicas import Replicas
 from tabane.train.trainer import Callback, Trainer
 
 _LARGEST_WEIGHT = 1e18  # beyond it a norm's variance overflows, and the loss is finite but meaningless
 
 
 class LanguageTrainer(Trainer):
-    """The recipe's seed decides the initial weights, the batches and dropout."""
+    """The recipe's seed decides the initial weights, the batches and dropout, on any number of ranks.
+
+    Args:
+        layout: of the ranks, or "auto" for the planner's choice. Without one, this process trains alone.
+    """
 
     model: LanguageModel
 
@@ -33,6 +45,7 @@ class LanguageTrainer(Trainer):
         texts: Texts,
         recipe: Recipe,
         *,
+        layout: str | Layout | None = None,
         evaluate_every: int | None = None,
         callbacks: Iterable[Callback] = (),
     ) -> None:
@@ -47,39 +60,47 @@ class LanguageTrainer(Trainer):
         self.recipe, self.tokenizer = recipe, pretrained or own.build(texts.name)
         self.window = _window(recipe.window, model.config.context, texts.usual_window, pretrained is not None)
         self.examples = examples = texts.examples(self.window, pretrained)
-        piece = recipe.batch // recipe.accumulate
+        self.layout = Layout() if layout is None else layout_for(layout, model.config, recipe, self.window)
+        if self.layout.ranks > 1:
+            parallel.shard(model, self.layout)
+        # Each rank reads its whole part of a step and cuts that, so that the steps are the same on every layout.
+        part, has_a_batch = recipe.batch // self.layout.dp, len(examples.training) >= recipe.batch
         reading: dict[str, Any] = {"collate_fn": examples.collate_fn, "num_workers": examples.workers}
-        has_a_piece = len(examples.training) >= piece
+        own_part: dict[str, Any] = {"rank": Replicas(model).rank, "world_size": self.layout.dp, **reading}
         optimizer = recipe.optimizer_for(model.train())
         super().__init__(
             model,
             model.loss,
             optimizer,
-            DataLoader(examples.training, piece, shuffle=True, drop_last=has_a_piece, seed=recipe.seed, **reading),
+            DataLoader(examples.training, part, shuffle=True, drop_last=has_a_batch, seed=recipe.seed, **own_part),
             schedule=recipe.schedule_for(optimizer),
-            accumulate=recipe.accumulate,
             max_grad_norm=recipe.max_grad_norm,
             precision=recipe.precision,
-            validation=DataLoader(examples.validation, piece, **reading),
+            validation=DataLoader(examples.validation, part // recipe.accumulate, **reading),
             validation_fn=model.cross_entropy,
             evaluate_every=evaluate_every,
             callbacks=callbacks,
             parts={"model": TrainedWeights(model), "tokenizer": own},
         )
         self.settings = {"model": model_settings, "data": examples.identity, "recipe": asdict(recipe)}
+        del self.settings["recipe"]["accumulate"]  # like the layout, it changes only the rounding
 
     def step(self, batches: Sequence[Any]) -> Metrics:
-        self._last_batch = batches[-1]
+        pieces = [piece for batch in batches for piece in _cut(batch, self.recipe.accumulate)]
+        tokens = self._replicas.gathered(sum(self.count(*piece) for piece in pieces), "the count of tokens")
+        self._last_batch = pieces[-1]
         with tb.random.seeded(self.recipe.seed, self.steps_done):
-            return super().step(batches) | {"tokens": sum(self.count(*batch) for batch in batches)}
+            return super().step(pieces) | {"tokens": sum(tokens)}
 
     def check_health(self) -> None:
         """Raises if the last update did harm that its own loss, taken before it, could not show."""
         if not math.isfinite(loss := self.evaluate([self._last_batch])["loss"]):
             raise diverged(self.steps_done, "the loss after it", loss)
-        for name, peak in Checkpoint.of({"model": self.parts["model"]}).peaks().items():
-            if not peak < _LARGEST_WEIGHT:
-                raise diverged(self.steps_done, f"an element of {name}", peak)
+        weights = own_state(self.parts["model"], self._replicas.world.rank)
+        with together(self._replicas.world, "checking the weights"):
+            for name, peak in peaks({"model": weights}).items():
+                if not peak < _LARGEST_WEIGHT:
+                    raise diverged(self.steps_done, f"an element of {name}", peak)
 
 
 def load_trained(folder: FilePath) -> tuple[LanguageModel, Tokenizer | Vocabulary]:
@@ -97,6 +118,11 @@ def trained_model(checkpoint: Checkpoint, folder: str) -> tuple[LanguageModel, T
         raise ValueError(f"{saved['pretrained']} has changed since this run started from it; restore it.")
     TrainedWeights(model).load_state_dict(checkpoint.parts["model"])
     return model.eval(), pretrained or OwnTokenizer(**checkpoint.parts["tokenizer"]).build(folder), pretrained is None
+
+
+def _cut(batch: Sequence[Any], count: int) -> list[tuple[Any, ...]]:
+    """A data set that is smaller than the batch may give fewer pieces."""
+    return list(zip(*(np.array_split(field, min(count, len(field))) for field in batch)))
 
 
 def _window(given: int | None, context: int | None, usual: int, is_pretrained: bool) -> int:
