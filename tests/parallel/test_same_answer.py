@@ -242,7 +242,7 @@ def bytes_of_a_step():
 
 def bytes_of_tensor_and_context_ranks():
     """Four all-reduces of the activations for each layer, and keys and values once round the ring in each direction."""
-    x = nn.Parameter(tb.random.normal((2, 32, 64)))
+    x = tb.random.normal((2, 32, 64))
     for layout, operations, expected in [
         ("tp=2", ["all_reduce"], 4),
         ("tp=2,sp=1", ["all_gather", "reduce_scatter"], 4),

@@ -38,7 +38,9 @@ def _collective(
     def reference(*arrays: Array, **params: Any) -> Array:
         return start(*map(np.array, arrays), **params)()
 
-    return Primitive(name, infer, reference, gradient, expansion=expansion, marker=True, listed=False, **flags)
+    return Primitive(
+        name, infer, reference, gradient, expansion=expansion, marker=True, collective=True, listed=False, **flags
+    )
 
 
 def _gather(name: str, **flags: Any) -> Primitive:
@@ -67,6 +69,17 @@ all_reduce: Primitive = _collective(
     lambda x, group: group.all_reduce(x, name="all_reduce").wait,
     lambda g, group: all_reduce(g, group=group),
     heavy=True,
+)
+
+# An operand that every rank has alike. Whatever made it knows nothing of ranks, so each gets the whole gradient.
+replicated: Primitive = Primitive(
+    "replicated",
+    lambda x, group: x,
+    lambda x, group: x,
+    lambda g, y, x, group: [all_reduce(g, group=group) / group.size],
+    expansion=lambda x, group: x,
+    marker=True,
+    listed=False,
 )
 
 

@@ -32,6 +32,7 @@ class Primitive:
         heavy: whether the result is worth keeping for the backward pass, instead of being recomputed.
         marker: it exists only for a transform to see, and devices run its expansion.
         transient: its result is never kept for the backward pass, which makes it again just before it is read.
+        collective: other ranks take part, so it must not wait for a read that only one of them may make.
         listed: whether it is in PRIMITIVES, which holds those that one process can test by themselves.
     """
 
@@ -45,6 +46,7 @@ class Primitive:
     heavy: bool = False
     marker: bool = False
     transient: bool = False
+    collective: bool = False
     listed: bool = True
 
     def __post_init__(self) -> None:

@@ -10,13 +10,13 @@ from typing import Any
 from tabane.distributed.context_parallel import context_parallel
 from tabane.distributed.expert_parallel import expert_parallel
 from tabane.distributed.group import Group
-from tabane.distributed.operators import gather_weight
+from tabane.distributed.operators import gather_weight, replicated
 from tabane.distributed.partition import Partition, Strategy, partitioned
 from tabane.distributed.placement import Split, Splits, weight
 from tabane.distributed.tensor_parallel import tensor_parallel
-from tabane.ir import Node, Program
+from tabane.ir import Node, Program, ancestors
 from tabane.ir.errors import TraceError
-from tabane.ir.types import Shape
+from tabane.ir.types import FLOATS, Shape
 from tabane.parallel.pieces import from_ranks
 from tabane.parallel.sharing import Home, Sharing
 from tabane.parallel.stages import owners_of
@@ -45,6 +45,12 @@ def _whole(stored: Node, number: int, splits: Splits, shape: Shape, shards: Grou
 def whole_of(home: Home, number: int) -> Tensor:
     shards = home.replicas if home.piece.flat and not home.route.scatters else None
     return apply(_whole, (home.stored,), number, home.splits, home.piece.split_shape, shards)
+
+
+def _with_replicated_inputs(program: Program, weights: set[Node], group: Group) -> Program:
+    """The weights' gradients are summed over the ranks later, and those of the other inputs here."""
+    inputs = (x if x in weights or x.dtype not in FLOATS else replicated(x, group=group) for x in program.inputs)
+    return Program.between(program.inputs, program(*inputs))
 
 
 def call_behind(result: Any) -> Call:
@@ -80,9 +86,12 @@ class Traced:
         strategies: dict[str, Strategy] = {"cp": context_parallel} if layout.cp > 1 else {}
         strategies |= {"tp": functools.partial(tensor_parallel, sequence=layout.sp)} if layout.tp > 1 else {}
         strategies |= {"dp": expert_parallel()} if layout.ep > 1 else {}
+        weights = {x for node in ancestors(x for x in program.nodes if x.primitive is weight) for x in node.operands}
         program, found = partitioned(program, {mesh.group(axis): each for axis, each in strategies.items()})
         self._partitions = {} if self._sharing.is_placed else dict(zip(strategies, found.values()))
-        return program
+        if layout.cp * layout.tp == 1:
+            return program
+        return _with_replicated_inputs(program, weights, mesh.group("cp", "tp"))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         sharing = self._sharing

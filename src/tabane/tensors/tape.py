@@ -15,7 +15,7 @@ from tabane.tensors.anomaly import call_by_call
 from tabane.tensors.autobatch.batch import Batch
 from tabane.tensors.autobatch.chains import shortened
 from tabane.tensors.autobatch.gradient import propagated_in_a_batch
-from tabane.tensors.flush import REGION_CALLS
+from tabane.tensors.flush import REGION_CALLS, evaluate
 from tabane.tensors.graph import (
     NOTHING_KEPT,
     Call,
@@ -89,6 +89,7 @@ class _Gradient:
         operand_kinds = (*(wiring.kinds[at] for at in read), *seeded.values())
         kinds = tuple(wiring.kinds[at].but(tracked=False) for at in terms)
         self.operation = operation(program, operand_kinds, kinds, grad) if results else None
+        self.is_collective = any(node.primitive and node.primitive.collective for node in program.nodes)
         self.pick_read, self.pick_seeded, self.pick_reached = picker(read), picker(list(seeded)), picker(list(terms))
         dead = set(read) - set(wiring.live)
         self.revived = [
@@ -145,6 +146,8 @@ def propagate(
         operands = [*gradient.pick_read(values), *map(cotangents.pop, gradient.pick_seeded(values))]
         if gradient.operation:
             cotangents.update(zip(gradient.pick_reached(values), record(gradient.operation, operands, modes)))
+            if gradient.is_collective and not (in_pieces or modes.tracing):  # in pieces, the reduction computes it
+                evaluate(map(cotangents.__getitem__, gradient.pick_reached(values)), alone=True)
         stop = start
     return None
 

@@ -1,0 +1,59 @@
+"""What people do around a sharded model gives one process's answer, or is refused. One launch runs all the parts."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from support.ranks import on_ranks
+
+import tabane as tb
+from tabane import distributed, nn, optim, parallel
+
+PARTS = []
+X = np.random.default_rng(0).normal(size=(4, 4)).astype("f4")
+
+
+def part(function):
+    PARTS.append(function)
+    return function
+
+
+def mlp(layout=None, dropout=0.0):
+    tb.seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4), nn.Dropout(dropout))
+    return parallel.shard(model, layout) if layout else model
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found.numpy(), expected.numpy(), 1e-4, 1e-6)
+
+
+def assert_same_weights(shared, alone):
+    for name, x in parallel.whole_state_dict(shared).items():
+        assert_close(x, alone.state_dict()[name])
+
+
+@part
+def gradients_of_inputs():
+    """They are whole, and one rank alone can read them."""
+
+    def gradients(model):
+        x = nn.Parameter(X)
+        model(x).sum().backward()
+        return x.grad, tb.grad(lambda x: model(x).sum())(X)
+
+    for layout in ("tp=2", "tp=2,sp=1", "zero=3"):
+        for is_trained in (True, False):
+            found, expected = (gradients(mlp(each).requires_grad_(is_trained)) for each in (layout, None))
+            for pair in zip(found, expected) if distributed.init().rank else ():
+                assert_close(*pair)
+
+
+def all_parts():
+    for each in PARTS:
+        each()
+
+
+def test_on_two_ranks():
+    on_ranks(2, all_parts)
