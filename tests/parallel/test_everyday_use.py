@@ -50,6 +50,20 @@ def gradients_of_inputs():
                 assert_close(*pair)
 
 
+@part
+def weights_that_would_not_be_trained_together():
+    with pytest.raises(tb.GradientError, match=r"0\.\w+ was used outside"):
+        mlp("tp=2")[0](X).sum().backward()
+    model = mlp("zero=3")
+    with pytest.raises(tb.GradientError, match=r"2\.weight was used outside"):
+        (model[2].weight.sum() + model(X).sum()).backward()
+    model = mlp("dp=2")
+    model(X).sum().backward()
+    model.append(nn.Linear(4, 1))
+    with pytest.raises(ValueError, match=r"4\.weight joined the model after shard"):
+        model(X)
+
+
 def all_parts():
     for each in PARTS:
         each()

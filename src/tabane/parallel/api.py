@@ -48,7 +48,7 @@ def shard(model: _Model, layout: str | Layout) -> _Model:
                 f"every rank must shard the same model alike, but rank 0 has {first} and rank {rank} {other}."
             )
     mesh = Mesh(world, dp=layout.dp, pp=layout.pp, cp=layout.cp, tp=layout.tp)
-    sharing = Sharing(parameters, list(model.buffers()), mesh, layout)
+    sharing = Sharing(model, mesh, layout)
     if layout.pp > 1:
         first_stages(sharing)  # raises if there are too few blocks
     if not sharing.is_traced:
@@ -72,6 +72,8 @@ def _across(sharing: Sharing, function: Callable[..., Any]) -> Callable[..., Any
         if current_modes().piece is None:
             with changed(piece=sharing.mesh.coordinates["dp"]):
                 return call(*args, **kwargs)
+        if current_modes().grad and not current_modes().tracing:
+            sharing.check_parameters()
         if not sharing.is_traced or inside.get() is sharing:
             return function(*args, **kwargs)
         if sharing.layout.pp == 1:
@@ -129,6 +131,8 @@ def backward(
     is_pipeline = sharing is not None and sharing.layout.pp > 1
     if (update is not None) != bool(sharing and is_pipeline and sharing.layout.schedule == "pipedream"):
         raise ValueError("backward needs update= with schedule=pipedream, and takes it with no other.")
+    if sharing:
+        sharing.check_parameters()
     function = _traced(sharing, loss_fn) if sharing and is_pipeline else loss_fn
 
     @_repeating

@@ -13,6 +13,8 @@ import numpy as np
 from tabane.distributed.group import Group
 from tabane.distributed.mesh import Mesh
 from tabane.distributed.placement import Split, Splits
+from tabane.ir.errors import GradientError
+from tabane.nn import Module
 from tabane.parallel import reduction
 from tabane.parallel.buckets import Bucket, Route, buckets_of
 from tabane.parallel.layout import Layout
@@ -51,13 +53,13 @@ def _hollow(like: Variable, shape: tuple[int, ...]) -> Value:
 class Sharing:
     """See `tensors.sharing.Sharing` for what the core calls."""
 
-    def __init__(self, parameters: Mapping[str, Variable], buffers: list[Variable], mesh: Mesh, layout: Layout) -> None:
+    def __init__(self, model: Module, mesh: Mesh, layout: Layout) -> None:
         self.number, self.mesh, self.layout = next(_numbers), mesh, layout
-        self.buffers = buffers
-        self.names = {p: name for name, p in parameters.items()}
+        self._model, self.buffers = model, list(model.buffers())
+        self.names: dict[Variable, str] = {p: name for name, p in model.named_parameters()}
         self.is_traced = max(layout.tp, layout.cp, layout.pp, layout.ep) > 1 or layout.zero == 3
         self.is_split = self.is_traced or layout.zero > 0
-        self.is_placed = self.is_deferring = False
+        self.is_placed = self.is_deferring = self._is_checked = False
         whole = Route(None, False, None)
         self.homes = {p: Home(Piece(p.shape, is_primary=not mesh.world.rank), p, p, whole) for p in self.names}
         self.traced: Cache[Any, Any] = Cache(16)
@@ -66,6 +68,13 @@ class Sharing:
         self._buckets: Cache[tuple[bool, ...], list[Bucket]] = Cache(4)
 
     @_in_place
+    def check_parameters(self) -> None:
+        """Once between reductions. Each rank would train a newcomer on its own data alone."""
+        for name, p in () if self._is_checked else self._model.named_parameters():
+            if p.requires_grad and not p.sharing:
+                raise ValueError(f"{name} joined the model after shard(); add adapters and replace layers before it.")
+        self._is_checked = True
+
     def place(self, splits: Mapping[Variable, Mapping[str, Split]], owners: Mapping[Variable, tuple[int, ...]]) -> None:
         """Collective. Cuts each parameter along the axes of the mesh, and gives its replicas the first one's values."""
         mesh, everywhere = self.mesh, tuple(range(self.layout.pp))
@@ -164,8 +173,14 @@ class Sharing:
     @_in_place
     def reduce(self, gradients: dict[Any, Tensor]) -> None:
         self.accumulate(gradients)
+        if missed := [self.names[leaf] for leaf in gradients if leaf in self.names]:
+            raise GradientError(
+                f"the layout {self.layout} splits the model, and {missed[0]} was used outside its forward, loss and "
+                "cross_entropy; wrap the function that uses it in tb.parallel.across(model, function)."
+            )
         if self.is_deferring and self.layout.zero != 2:
             return self.settle()
+        self._is_checked = False
         used = np.array([p in self._unreduced for p in self.names], np.int32)
         # What no rank used is left without a gradient. PipeDream's stages do not wait for each other to tell.
         voters = self.mesh.group() if self.layout.schedule == "pipedream" else self.mesh.world
