@@ -64,6 +64,15 @@ def weights_that_would_not_be_trained_together():
         model(X)
 
 
+@part
+def copies_use_their_own_weights():
+    model = mlp("zero=1")
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    nn.init.zeros_(model[2].weight)
+    for each in copies:
+        assert_close(each(X), mlp()(X))
+
+
 def all_parts():
     for each in PARTS:
         each()

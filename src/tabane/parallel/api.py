@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -57,8 +58,22 @@ def shard(model: _Model, layout: str | Layout) -> _Model:
         p.sharing = sharing
     for name in _METHODS:
         if callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module):
-            setattr(model, name, _across(sharing, method))
+            setattr(model, name, _Method(sharing, method))
     return model
+
+
+class _Method:
+    """A copy of the model is not shared, so it gets its own plain method, and not this one of the original."""
+
+    def __init__(self, sharing: Sharing, method: Callable[..., Any]) -> None:
+        self._method, self._call = method, _across(sharing, method)
+        functools.update_wrapper(self, method, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self._method], 0)
 
 
 def _traced(sharing: Sharing, function: Callable[..., Any]) -> Traced:
