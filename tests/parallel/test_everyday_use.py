@@ -73,6 +73,16 @@ def copies_use_their_own_weights():
         assert_close(each(X), mlp()(X))
 
 
+@part
+def what_came_before_sharding():
+    model, rank = mlp(), distributed.init().rank
+    model.scale = nn.Buffer(tb.full((2,), 1.0 + rank))
+    model(X + rank).sum().backward()
+    parallel.shard(model, "zero=1")
+    assert model.scale.tolist() == [1, 1]
+    assert all(p.grad is None for p in model.parameters())
+
+
 def all_parts():
     for each in PARTS:
         each()

@@ -41,7 +41,8 @@ def shard(model: _Model, layout: str | Layout) -> _Model:
     layout = (Layout.parse(layout) if isinstance(layout, str) else layout).fitted(world.size)
     if not parameters or any(p.sharing for p in parameters.values()):
         raise ValueError(f"shard needs a model with Parameters that are not shared yet, got a {type(model).__name__}.")
-    outline = [str(layout), *(f"{name} {p.dtype}{list(p.shape)}" for name, p in parameters.items())]
+    members = [*parameters.items(), *model.named_buffers()]
+    outline = [str(layout), *(f"{name} {x.dtype}{list(x.shape)}" for name, x in members)]
     for rank, theirs in enumerate(outlines := world.gather_objects(outline)):
         if theirs != outlines[0]:
             first, other = next((a, b) for a, b in zip([*outlines[0], "no more"], [*theirs, "no more"]) if a != b)
@@ -55,7 +56,7 @@ def shard(model: _Model, layout: str | Layout) -> _Model:
     if not sharing.is_traced:
         sharing.place({}, {})
     for p in parameters.values():
-        p.sharing = sharing
+        p.sharing, p.grad = sharing, None  # an earlier gradient is whole, and this rank's alone
     for name in _METHODS:
         if callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module):
             setattr(model, name, _Method(sharing, method))

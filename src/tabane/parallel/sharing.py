@@ -65,7 +65,7 @@ class Sharing:
         self.traced: Cache[Any, Any] = Cache(16)
         self._parameter_of: dict[Any, Variable] = {}
         self._unreduced: dict[Variable, Tensor] = {}
-        self._buckets: Cache[tuple[bool, ...], list[Bucket]] = Cache(4)
+        self._buckets: Cache[tuple[Any, ...], list[Bucket]] = Cache(4)
 
     @_in_place
     def check_parameters(self) -> None:
@@ -89,6 +89,9 @@ class Sharing:
             self._parameter_of[home.stored], home.stored.sharing = p, self
             if home.stored is not p:
                 p._adopt(_hollow(p, p.shape))
+        for buffer in self.buffers:
+            if buffer.size:
+                buffer.assign(mesh.world.broadcast(buffer.numpy(), 0, name="the initial buffers").wait())
         self.is_placed = True
 
     def _new_home(
@@ -193,7 +196,7 @@ class Sharing:
 
     def buckets(self) -> list[Bucket]:
         """In the order in which a backward pass usually finishes them."""
-        key = tuple(p.requires_grad for p in self.names)
+        key = tuple(p._value.kind for p in self.names)
         if key not in self._buckets:
             homes = reversed(self.homes.items())
             members = [(p, x.route, x.stored.shape) for p, x in homes if p.requires_grad and x.held is not None]
