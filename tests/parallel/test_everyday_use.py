@@ -83,6 +83,19 @@ def what_came_before_sharding():
     assert all(p.grad is None for p in model.parameters())
 
 
+@part
+def partners_with_other_seeds_or_batches():
+    rank = distributed.init().rank
+    for layout in ("tp=2", "pp=2"):
+        with pytest.raises(ValueError, match="must pass the same batch"), tb.no_grad():
+            mlp(layout)(X + rank)
+        found = []
+        for model, seed in ((mlp(layout, 0.5), rank), (mlp(None, 0.5), 0)):
+            tb.seed(seed)
+            found += parallel.backward(model, lambda x, model=model: model(x).sum(), [X])
+        assert_close(*found)
+
+
 def all_parts():
     for each in PARTS:
         each()

@@ -92,6 +92,8 @@ def _across(sharing: Sharing, function: Callable[..., Any]) -> Callable[..., Any
             sharing.check_parameters()
         if not sharing.is_traced or inside.get() is sharing:
             return function(*args, **kwargs)
+        if not current_modes().tracing:
+            sharing.draw_alike()
         if sharing.layout.pp == 1:
             result = _traced(sharing, function)(*args, **kwargs)
             eval(result)  # now, while every rank is here
@@ -149,6 +151,7 @@ def backward(
         raise ValueError("backward needs update= with schedule=pipedream, and takes it with no other.")
     if sharing:
         sharing.check_parameters()
+        sharing.draw_alike()
     function = _traced(sharing, loss_fn) if sharing and is_pipeline else loss_fn
 
     @_repeating
@@ -158,6 +161,8 @@ def backward(
             return function(*batch) if isinstance(batch, tuple) else function(batch)
 
     if sharing and is_pipeline:
+        if not sharing.is_placed:
+            recorded(0)  # the ranks of a schedule may start with different ones
         results = Pipeline(sharing, recorded, count, trains=True).run(shares, update)
         if not update:
             sharing.reduce({})

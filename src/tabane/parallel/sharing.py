@@ -20,7 +20,7 @@ from tabane.parallel.buckets import Bucket, Route, buckets_of
 from tabane.parallel.layout import Layout
 from tabane.parallel.pieces import Piece, Share
 from tabane.runtime.cache import Cache
-from tabane.tensors import functions as ops
+from tabane.tensors import functions as ops, random_stream
 from tabane.tensors.core import Tensor, eval
 from tabane.tensors.flush import evaluate
 from tabane.tensors.graph import Value, new_value
@@ -74,6 +74,17 @@ class Sharing:
             if p.requires_grad and not p.sharing:
                 raise ValueError(f"{name} joined the model after shard(); add adapters and replace layers before it.")
         self._is_checked = True
+
+    @property
+    def partners(self) -> Group:
+        """The ranks that work on the same batch."""
+        return self.mesh.group("pp", "cp", "tp")
+
+    def draw_alike(self) -> None:
+        """Collective. Partners must drop the same units, whatever each has drawn or seeded meanwhile."""
+        state = np.array([random_stream.get_state()], np.uint64).view(np.int64)
+        state = self.partners.broadcast(state, 0, name="the random state").wait()
+        random_stream.set_state(int(state[0]))
 
     def place(self, splits: Mapping[Variable, Mapping[str, Split]], owners: Mapping[Variable, tuple[int, ...]]) -> None:
         """Collective. Cuts each parameter along the axes of the mesh, and gives its replicas the first one's values."""

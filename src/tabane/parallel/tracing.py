@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+
 from tabane.distributed.context_parallel import context_parallel
 from tabane.distributed.expert_parallel import expert_parallel
 from tabane.distributed.group import Group
@@ -30,6 +32,7 @@ from tabane.tensors.tracing import current_trace
 from tabane.tensors.trees import leaves
 
 inside: ContextVar[Sharing | None] = ContextVar("inside", default=None)
+_ROUNDING = 1e-4
 _NEEDS = {
     "cp": "attention over a multiple of 2 × cp positions, or a convolution over a multiple of cp rows",
     "dp": "a mixture of experts with a multiple of ep experts",
@@ -51,6 +54,22 @@ def _with_replicated_inputs(program: Program, weights: set[Node], group: Group) 
     """The weights' gradients are summed over the ranks later, and those of the other inputs here."""
     inputs = (x if x in weights or x.dtype not in FLOATS else replicated(x, group=group) for x in program.inputs)
     return Program.between(program.inputs, program(*inputs))
+
+
+def _check_same_batch(sharing: Sharing, arguments: Any) -> None:
+    """By one projection of the values, which forgives the rounding of another machine."""
+    if sharing.partners.size == 1:
+        return
+    arrays = [
+        x.numpy() if isinstance(x, Tensor) else x for x in leaves(arguments) if isinstance(x, Tensor | np.ndarray)
+    ]
+    values = np.nan_to_num(np.concatenate([[1.0], *(x.astype(float).ravel() for x in arrays)]), posinf=1, neginf=-1)
+    marks = sharing.partners.gather_objects(float(values @ np.cos(np.arange(values.size)) / np.linalg.norm(values)))
+    if max(marks) - min(marks) > _ROUNDING:
+        raise ValueError(
+            f"with {sharing.layout}, the ranks that differ only in pp, cp or tp must pass the same batch; "
+            "choose it by tb.parallel.sharing_of(model).mesh.coordinates['dp'], and not by the rank."
+        )
 
 
 def call_behind(result: Any) -> Call:
@@ -99,6 +118,7 @@ class Traced:
             raise TraceError(f"a split model cannot be called inside {tracing}; use tb.parallel.across in its place.")
         with changed(autobatch=False, eager=False, anomaly=False):
             if not sharing.is_placed:
+                _check_same_batch(sharing, (args, kwargs))
                 self._place(args, kwargs)
             for p, home in sharing.homes.items():
                 home.stored.requires_grad_(p.requires_grad)
