@@ -96,6 +96,22 @@ def partners_with_other_seeds_or_batches():
         assert_close(*found)
 
 
+@part
+def ranks_with_three_and_four_micro_batches():
+    def trained(layout, batches, share):
+        model = mlp(layout)
+        parallel.backward(model, lambda x: model(x).sum(), batches, [share] * len(batches))
+        optim.SGD(model.parameters(), 0.01).step()
+        return model
+
+    batches = [X * i for i in range(7)]
+    own = batches[distributed.init().rank :: 2]
+    for zero in range(3):
+        assert_same_weights(trained(f"zero={zero}", own, 2.0), trained(None, batches, 1.0))
+    with pytest.raises(ValueError, match="as many micro-batches, got 3 and 4"):
+        trained("zero=3", own, 2.0)
+
+
 def all_parts():
     for each in PARTS:
         each()

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tabane import distributed, nn
 from tabane.distributed.mesh import Mesh
 from tabane.distributed.partition import partitioned
@@ -152,12 +154,13 @@ def backward(
     if sharing:
         sharing.check_parameters()
         sharing.draw_alike()
+    most = _most_micro_batches(sharing, count) if sharing else count
     function = _traced(sharing, loss_fn) if sharing and is_pipeline else loss_fn
 
     @_repeating
     def recorded(number: int) -> Any:
         batch = micro_batches[number]
-        with changed(piece=(sharing.mesh.coordinates["dp"] if sharing else 0) * count + number):
+        with changed(piece=(sharing.mesh.coordinates["dp"] if sharing else 0) * most + number):
             return function(*batch) if isinstance(batch, tuple) else function(batch)
 
     if sharing and is_pipeline:
@@ -179,7 +182,21 @@ def backward(
     finally:
         if sharing:
             sharing.is_deferring = False
+    if sharing and sharing.layout.zero == 2:  # it reduces after each of the other ranks' too
+        for _ in range(most - count):
+            sharing.reduce({})
     return results
+
+
+def _most_micro_batches(sharing: Sharing, count: int) -> int:
+    layout, bounds = sharing.layout, np.array([count, -count])
+    most, least = abs(sharing.mesh.group("dp").all_reduce(bounds, "max", name="the micro-batches").wait())
+    if least < most and (layout.zero == 3 or layout.ep > 1 or layout.schedule == "pipedream"):
+        raise ValueError(
+            f"with {layout}, all data ranks need as many micro-batches, got {least} and {most}; "
+            "repeat one with a share of 0."
+        )
+    return int(most)
 
 
 @no_grad()
