@@ -112,6 +112,17 @@ def ranks_with_three_and_four_micro_batches():
         trained("zero=3", own, 2.0)
 
 
+@part
+def split_weights_do_not_disturb_other_reads():
+    model = mlp("zero=3")
+    model(X)
+    model.requires_grad_(False)
+    unreadable = [model[0].bias * 2 for _ in range(100)]
+    assert (tb.asarray(np.ones(8, "f4")) * 2).tolist() == [2] * 8
+    with pytest.raises(tb.TraceError, match="whole_state_dict"):
+        unreadable[0].numpy()
+
+
 def all_parts():
     for each in PARTS:
         each()

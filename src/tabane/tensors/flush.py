@@ -170,7 +170,10 @@ def _flush(values: Iterable[Value], alone: bool = False) -> None:
     if shortened(calls):
         calls = _pending_calls(values)
     if calls and not alone and len(backlog) - _flushed_at >= max(2 * len(calls), FEWEST_CALLS):
-        together = _with_siblings(calls)
+        try:
+            together = _with_siblings(calls)
+        except TraceError:  # a sibling has no value, which concerns only whoever reads that one
+            together = []
         if len(together) > len(calls) and _ran_as_batch(together):
             calls.clear()
         del together
@@ -253,6 +256,6 @@ def _sweep(call_limit: int) -> None:
         backlog[:seen] = [call.outputs for call in calls]
         return
     del backlog[:seen]
-    calls = _pending_calls(filter(None, live_outputs(calls)))
     with contextlib.suppress(IndexError, MemoryError, TraceError):  # these belong to whoever reads the value
+        calls = _pending_calls(filter(None, live_outputs(calls)))
         _run(calls)

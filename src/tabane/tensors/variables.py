@@ -10,7 +10,7 @@ from tabane.ir.errors import DTypeError, ShapeError, TraceError
 from tabane.ir.types import FLOATS, DType, widened
 from tabane.tensors import functions
 from tabane.tensors.core import Tensor
-from tabane.tensors.graph import Value
+from tabane.tensors.graph import Value, new_value
 from tabane.tensors.hooks import Hook
 from tabane.tensors.kinds import Kind
 from tabane.tensors.modes import current_modes
@@ -142,7 +142,8 @@ class Variable(Leaf):
     def _replace(self, kind: Kind) -> None:
         if tracing := current_modes().tracing:
             raise TraceError(f"a {type(self).__name__} cannot be frozen or converted inside {tracing}.")
-        self._adopt(converted(self._value, kind, False))
+        is_elsewhere = self._value.data is None and self._value.call is None  # on other ranks
+        self._adopt(new_value(kind) if is_elsewhere else converted(self._value, kind, False))
 
     @property
     def requires_grad(self) -> bool:
