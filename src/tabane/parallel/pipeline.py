@@ -101,6 +101,9 @@ class Pipeline:
         return (2 * (number * (self._last + 1) + stage) + backward) % _TAGS
 
     def _send(self, values: Sequence[Value], stage: int, number: int, backward: bool) -> None:
+        for work in [work for work in self._sends if work.is_done]:  # each holds its array
+            work.wait()
+            self._sends.remove(work)
         for x in values:
             array = x.data.export(x.kind.type)
             self._sends.append(
