@@ -137,6 +137,8 @@ class Traced:
             if partition.is_idle:
                 raise ValueError(f"the layout {sharing.layout} finds nothing to split: it needs {_NEEDS[axis]}.")
             for number, split in partition.weights.items() if axis != "cp" else ():
-                splits[parameters[number]][axis] = split
+                own = splits[parameters[number]]
+                if all(split.axis != other.axis for other in own.values()):  # cuts of one axis would not commute
+                    own[axis] = split
         self._partitions = {}
         sharing.place(splits, owners)
