@@ -123,6 +123,16 @@ def split_weights_do_not_disturb_other_reads():
         unreadable[0].numpy()
 
 
+@part
+def two_sharded_models():
+    both = [nn.Sequential(mlp(first), mlp(second)) for first, second in (("tp=2", "zero=3"), (None, None))]
+    for model in both:
+        model(X).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optim.SGD(model.parameters(), 0.1).step()
+    assert_same_weights(*both)
+
+
 def all_parts():
     for each in PARTS:
         each()

@@ -202,13 +202,11 @@ def _most_micro_batches(sharing: Sharing, count: int) -> int:
 @no_grad()
 def whole_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """Collective. The model's `state_dict`, with every weight whole on every rank."""
-    sharing = sharing_of(model)
-    if not sharing:
-        return model.state_dict()
-    elsewhere = {p: p._value for p, home in sharing.homes.items() if home.stored is not p}
+    sharings = {p: p.sharing for p in model.parameters() if isinstance(p.sharing, Sharing)}
+    elsewhere = {p: p._value for p, sharing in sharings.items() if sharing.homes[p].stored is not p}
     try:
         for p in elsewhere:
-            p._point_to(_whole(sharing, p))
+            p._point_to(_whole(sharings[p], p))
         return model.state_dict()
     finally:
         for p, hollow in elsewhere.items():
