@@ -50,9 +50,13 @@ def whole_of(home: Home, number: int) -> Tensor:
     return apply(_whole, (home.stored,), number, home.splits, home.piece.split_shape, shards)
 
 
-def _with_replicated_inputs(program: Program, weights: set[Node], group: Group) -> Program:
+def _with_replicated_inputs(program: Program, original: Program, group: Group) -> Program:
     """The weights' gradients are summed over the ranks later, and those of the other inputs here."""
-    inputs = (x if x in weights or x.dtype not in FLOATS else replicated(x, group=group) for x in program.inputs)
+    weights = set(ancestors(x for x in original.nodes if x.primitive is weight))
+    inputs = (
+        x if was in weights or x.dtype not in FLOATS else replicated(x, group=group)
+        for x, was in zip(program.inputs, original.inputs)
+    )
     return Program.between(program.inputs, program(*inputs))
 
 
@@ -100,17 +104,16 @@ class Traced:
         functools.update_wrapper(with_whole_weights, getattr(function, "__func__", function), updated=())
         self._compiled = compiled(with_whole_weights, transform=self._partitioned)
 
-    def _partitioned(self, program: Program) -> Program:
+    def _partitioned(self, original: Program) -> Program:
         layout, mesh = self._sharing.layout, self._sharing.mesh
         strategies: dict[str, Strategy] = {"cp": context_parallel} if layout.cp > 1 else {}
         strategies |= {"tp": functools.partial(tensor_parallel, sequence=layout.sp)} if layout.tp > 1 else {}
         strategies |= {"dp": expert_parallel()} if layout.ep > 1 else {}
-        weights = {x for node in ancestors(x for x in program.nodes if x.primitive is weight) for x in node.operands}
-        program, found = partitioned(program, {mesh.group(axis): each for axis, each in strategies.items()})
+        program, found = partitioned(original, {mesh.group(axis): each for axis, each in strategies.items()})
         self._partitions = {} if self._sharing.is_placed else dict(zip(strategies, found.values()))
         if layout.cp * layout.tp == 1:
             return program
-        return _with_replicated_inputs(program, weights, mesh.group("cp", "tp"))
+        return _with_replicated_inputs(program, original, mesh.group("cp", "tp"))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         sharing = self._sharing
