@@ -133,6 +133,16 @@ def two_sharded_models():
     assert_same_weights(*both)
 
 
+@part
+def dropout_between_recurrent_layers():
+    x, rank, found = np.stack([X, -X]), distributed.init().rank, []
+    for is_shared in (True, False):
+        tb.seed(0)
+        model = nn.GRU(4, 4, 2, batch_first=True, dropout=0.5)
+        found.append(parallel.shard(model, "dp=2")(x[rank, None])[0][0] if is_shared else model(x)[0][rank])
+    assert_close(*found)
+
+
 def all_parts():
     for each in PARTS:
         each()

@@ -68,8 +68,8 @@ class _Layers(Recurrent):
         first = self._first_state(hx, (self.num_layers * self._directions, *x.shape[1:-1]), given)
         finals: list[State] = []
         for layer in range(self.num_layers):
-            if layer:
-                x = F.dropout(x, self.dropout, self.training)
+            if layer and self.dropout and self.training:  # in the caller's order, so that a split batch draws the same
+                x = self._swapped(F.dropout(self._swapped(x), self.dropout))
             outputs = []
             for direction in range(self._directions):
                 step = functools.partial(self._scanned_step, _suffix(layer, direction))
