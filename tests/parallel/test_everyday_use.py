@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support.ranks import on_ranks
+from support.ranks import attempt, on_ranks
 
 import tabane as tb
 from tabane import distributed, nn, optim, parallel
@@ -150,3 +150,22 @@ def all_parts():
 
 def test_on_two_ranks():
     on_ranks(2, all_parts)
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+
+    def forward(self, x, choice):
+        return self.experts[choice](x)
+
+
+def different_branches():
+    parallel.shard(Branches(), "zero=3")(X, distributed.init().rank)
+
+
+def test_ranks_that_gather_different_weights_fail_by_name():
+    done = attempt(2, different_branches)
+    assert done.returncode
+    assert "experts.0." in done.stderr
+    assert "experts.1." in done.stderr

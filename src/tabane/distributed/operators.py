@@ -46,21 +46,22 @@ def _collective(
 def _gather(name: str, **flags: Any) -> Primitive:
     return _collective(
         name,
-        lambda x, group: Type((group.size, *x.shape), x.dtype),
-        lambda x, group: group.all_gather(x, name=name).wait,
-        lambda g, group: reduce_scatter(g, group=group),
+        lambda x, group, of="": Type((group.size, *x.shape), x.dtype),
+        lambda x, group, of="": group.all_gather(x, name=of or name).wait,
+        lambda g, **params: reduce_scatter(g, **params),
         **flags,
     )
 
 
 all_gather = _gather("all_gather", heavy=True)
-# For weights, which the backward pass gathers again instead of keeping.
+# For weights, which the backward pass gathers again instead of keeping. `of` names one, so that ranks which take
+# different branches fail, and do not join the shards of different weights.
 gather_weight = _gather("gather_weight", transient=True)
 reduce_scatter: Primitive = _collective(
     "reduce_scatter",
-    lambda x, group: Type(x.shape[1:], x.dtype),
-    lambda x, group: group.reduce_scatter(x, name="reduce_scatter").wait,
-    lambda g, group: all_gather(g, group=group),
+    lambda x, group, of="": Type(x.shape[1:], x.dtype),
+    lambda x, group, of="": group.reduce_scatter(x, name=of or "reduce_scatter").wait,
+    lambda g, **params: all_gather(g, **params),
     heavy=True,
 )
 all_reduce: Primitive = _collective(

@@ -218,6 +218,8 @@ def _whole(sharing: Sharing, p: Variable) -> Tensor:
     if home.held is None:
         found = ops.zeros(p.shape, p.dtype, p.device)
     else:
-        found = compiled(lambda: whole_of(home, 0), transform=lambda program: partitioned(program, {})[0])()
+        found = compiled(
+            lambda: whole_of(home, 0, sharing.names[p]), transform=lambda program: partitioned(program, {})[0]
+        )()
     array = sharing.mesh.group("pp").broadcast(found.numpy(), home.owners[0], name=sharing.names[p]).wait()
     return ops.tensor(array, p.dtype, p.device)

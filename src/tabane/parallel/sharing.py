@@ -127,7 +127,7 @@ class Sharing:
         evaluate([part._value], alone=True)  # so a lazy initial value is whole only until it has been cut
         values = part.numpy()
         for group in filter(None, (stages, replicas)):
-            group.broadcast(values, 0, name=f"the initial {self.names[p]}").wait()
+            group.broadcast(values, 0, name=f"the initial {self.names[p]} {list(splits.values()) or ''}".strip()).wait()
         own = ops.tensor(values, p.dtype, p.device)
         if cuts or is_gathered or self.layout.pp > 1:
             home.stored = Variable(Piece(own.shape, (), flat).cut(own) if is_gathered else own, p.requires_grad)
@@ -198,7 +198,7 @@ class Sharing:
         used = np.array([p in self._unreduced for p in self.names], np.int32)
         # What no rank used is left without a gradient. PipeDream's stages do not wait for each other to tell.
         voters = self.mesh.group() if self.layout.schedule == "pipedream" else self.mesh.world
-        agreement = voters.all_reduce(used, "max", name="the gradients in use")
+        agreement = voters.all_reduce(used, "max", name=f"the gradients in use in model {self.number}")
         sizes = self.mesh.sizes
         totals = dict(reduction.summed(self.buckets(), self._unreduced, 1 / (sizes["dp"] * sizes["cp"] * sizes["tp"])))
         for p, is_used in zip(self.names, agreement.wait()):

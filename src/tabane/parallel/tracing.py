@@ -40,14 +40,14 @@ _NEEDS = {
 }
 
 
-def _whole(stored: Node, number: int, splits: Splits, shape: Shape, shards: Group | None) -> Node:
-    own = from_ranks(gather_weight(stored, group=shards), shape) if shards else stored
+def _whole(stored: Node, number: int, splits: Splits, shape: Shape, shards: Group | None, name: str) -> Node:
+    own = from_ranks(gather_weight(stored, group=shards, of=name), shape) if shards else stored
     return weight(own, number=number, splits=splits)
 
 
-def whole_of(home: Home, number: int) -> Tensor:
+def whole_of(home: Home, number: int, name: str) -> Tensor:
     shards = home.replicas if home.piece.flat and not home.route.scatters else None
-    return apply(_whole, (home.stored,), number, home.splits, home.piece.split_shape, shards)
+    return apply(_whole, (home.stored,), number, home.splits, home.piece.split_shape, shards, name)
 
 
 def _with_replicated_inputs(program: Program, original: Program, group: Group) -> Program:
@@ -96,7 +96,7 @@ class Traced:
             assert trace
             try:
                 for number, (p, home) in enumerate(sharing.homes.items()):
-                    trace.now[p] = whole_of(home, number)._value
+                    trace.now[p] = whole_of(home, number, sharing.names[p])._value
                 return function(*args, **kwargs)
             finally:
                 inside.reset(token)
