@@ -143,6 +143,17 @@ def dropout_between_recurrent_layers():
     assert_close(*found)
 
 
+@part
+def pipedream_with_a_weight_that_the_first_call_did_not_use():
+    model = mlp()
+    model.scale = nn.Parameter(tb.ones(()))
+    optimizer = optim.SGD(parallel.shard(model, "pp=2,schedule=pipedream").parameters(), 0.1)
+    with tb.no_grad():
+        total = model(X).sum()
+    parallel.backward(model, lambda x: model(x).sum() * model.scale, [X], update=optimizer.step)
+    assert_close(parallel.whole_state_dict(model)["scale"], 1 - 0.1 * total)
+
+
 def all_parts():
     for each in PARTS:
         each()

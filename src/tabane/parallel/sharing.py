@@ -196,12 +196,14 @@ class Sharing:
             return self.settle()
         self._is_checked = False
         used = np.array([p in self._unreduced for p in self.names], np.int32)
-        # What no rank used is left without a gradient. PipeDream's stages do not wait for each other to tell.
-        voters = self.mesh.group() if self.layout.schedule == "pipedream" else self.mesh.world
-        agreement = voters.all_reduce(used, "max", name=f"the gradients in use in model {self.number}")
+        # What no rank used is left without a gradient. PipeDream's stages tell only those with which they share some.
+        tied = dict.fromkeys(bucket.route.stages for bucket in self.buckets() if bucket.route.stages)
+        voters = tied if self.layout.schedule == "pipedream" else [self.mesh.world]
+        name = f"the gradients in use in model {self.number}"
+        votes = [group.all_reduce(used.copy(), "max", name=name) for group in voters]
         sizes = self.mesh.sizes
         totals = dict(reduction.summed(self.buckets(), self._unreduced, 1 / (sizes["dp"] * sizes["cp"] * sizes["tp"])))
-        for p, is_used in zip(self.names, agreement.wait()):
+        for p, is_used in zip(self.names, np.max([used, *(vote.wait() for vote in votes)], axis=0)):
             if is_used and p in totals:
                 p._grad = totals[p] if p._grad is None else p._grad + totals[p]
 
