@@ -154,6 +154,20 @@ def pipedream_with_a_weight_that_the_first_call_did_not_use():
     assert_close(parallel.whole_state_dict(model)["scale"], 1 - 0.1 * total)
 
 
+@part
+def changing_gradients_and_weights():
+    pair = mlp("zero=1"), mlp()
+    for model in pair:
+        model(X).sum().backward()
+        for p in model.parameters():
+            p.grad = p.grad * 0.5
+        optim.SGD(model.parameters(), 0.1).step()
+    assert_same_weights(*pair)
+    model = mlp("tp=2")
+    with pytest.raises(tb.TraceError, match=r"cannot assign its weight 0\.bias"):
+        parallel.across(model, lambda: (model[0].bias.assign(tb.zeros(8)), model(X))[1])()
+
+
 def all_parts():
     for each in PARTS:
         each()

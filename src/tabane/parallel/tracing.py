@@ -96,10 +96,14 @@ class Traced:
             assert trace
             try:
                 for number, (p, home) in enumerate(sharing.homes.items()):
+                    trace.before[p] = p._value
                     trace.now[p] = whole_of(home, number, sharing.names[p])._value
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
             finally:
                 inside.reset(token)
+            if changes := [name for p, name in sharing.names.items() if p in trace.assigned]:
+                raise TraceError(f"a call of a split model cannot assign its weight {changes[0]}; do that outside it.")
+            return result
 
         functools.update_wrapper(with_whole_weights, getattr(function, "__func__", function), updated=())
         self._compiled = compiled(with_whole_weights, transform=self._partitioned)

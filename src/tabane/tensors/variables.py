@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Never, Self
+from typing import Any, Never, Self, cast
 
 from tabane.ir import Node, Program
 from tabane.ir.errors import DTypeError, ShapeError, TraceError
@@ -68,7 +68,9 @@ class Leaf(Tensor):
     def grad(self, gradient: Any) -> None:
         if current_modes().tracing:
             raise TraceError(f".grad cannot be set inside {current_modes().tracing}; return the value instead.")
-        self._grad = None if gradient is None else wrap(self._fitted("grad", gradient, widened(self.dtype), False))
+        held = self.sharing.held(cast("Variable", self)) if self.sharing and gradient is not None else None
+        like = self if held is None else held
+        self._grad = None if gradient is None else wrap(like._fitted("grad", gradient, widened(self.dtype), False))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (type(self), self.detach(), self.requires_grad)
