@@ -168,6 +168,16 @@ def changing_gradients_and_weights():
         parallel.across(model, lambda: (model[0].bias.assign(tb.zeros(8)), model(X))[1])()
 
 
+@part
+def a_stage_keeps_only_its_own_optimizer_state():
+    model = mlp()
+    optimizer = optim.Adam(model.parameters())
+    for layout in (None, "pp=2"):
+        parallel.backward(parallel.shard(model, layout) if layout else model, lambda x: model(x).sum(), [X])
+        optimizer.step()
+    assert len(optimizer.state) == 2
+
+
 def all_parts():
     for each in PARTS:
         each()

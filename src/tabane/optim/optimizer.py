@@ -182,6 +182,8 @@ class Optimizer:
     def _fused(self, parameters: list[Variable], positions: list[int]) -> Update:
         """The compiled update of these parameters, each with the position of its coefficients."""
         groups = {p: group for group in self.param_groups for p in group["params"]}
+        for p in [p for p in self.state if p.held is None]:  # it was loaded whole, and another stage has the parameter
+            del self.state[p]
         parts = [(_held(p), self._prepared(p, groups[p]), position) for p, position in zip(parameters, positions)]
         rule = self.update_all
 
