@@ -27,7 +27,7 @@ def read_split(folder, name):
     try:
         images, labels = (data.read_idx(folder / f"{name}-{part}-ubyte.gz") for part in ("images-idx3", "labels-idx1"))
     except (OSError, tb.FormatError) as error:
-        sys.exit(f"{error}\nGive the folder of Fashion-MNIST's files; see --help.")
+        sys.exit(f"{error}. Give the folder of Fashion-MNIST's files; see --help.")
     if images.ndim != 3 or not images.size or labels.shape != images.shape[:1]:
         sys.exit(f"{folder} has {name} images of shape {images.shape} and labels of shape {labels.shape}.")
     return images.astype(np.float32) / 255, labels.astype(np.int64)

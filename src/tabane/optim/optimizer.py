@@ -224,7 +224,7 @@ class Optimizer:
                     own = self._prepared(p, group) if p.sharing else self.state[p]
                     state[str(index)] = {"step": self.steps[p]} | {name: x.detach() for name, x in own.items()}
             indices = list(range(start, start := start + len(group["params"])))
-            groups.append({name: _plain(value) for name, value in group.items()} | {"params": indices})
+            groups.append({name: _plain(value) for name, value in (group | {"params": indices}).items()})
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
