@@ -88,8 +88,8 @@ class _Gradient:
         program = Program.between([*(nodes[at] for at in read), *seed_nodes.values()], results)
         operand_kinds = (*(wiring.kinds[at] for at in read), *seeded.values())
         kinds = tuple(wiring.kinds[at].but(tracked=False) for at in terms)
-        self.operation = operation(program, operand_kinds, kinds, grad) if results else None
         self.is_collective = any(node.primitive and node.primitive.collective for node in program.nodes)
+        self.operation = operation(program, operand_kinds, kinds, grad, not self.is_collective) if results else None
         self.pick_read, self.pick_seeded, self.pick_reached = picker(read), picker(list(seeded)), picker(list(terms))
         dead = set(read) - set(wiring.live)
         self.revived = [
