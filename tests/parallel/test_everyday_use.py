@@ -178,6 +178,16 @@ def a_stage_keeps_only_its_own_optimizer_state():
     assert len(optimizer.state) == 2
 
 
+@part
+def steps_that_would_silently_do_nothing():
+    model = mlp("pp=2").requires_grad_(False)
+    with pytest.raises(tb.GradientError, match="nothing to differentiate"):
+        parallel.backward(model, lambda x: model(x).sum(), [X])
+    bias = mlp("zero=1")[0].bias
+    with pytest.raises(tb.TraceError, match="leave out atomic=True"):
+        tb.compile(lambda: bias.assign(bias * 0.5), atomic=True)()
+
+
 def all_parts():
     for each in PARTS:
         each()

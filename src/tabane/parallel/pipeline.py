@@ -9,6 +9,7 @@ import numpy as np
 
 from tabane.distributed import Work
 from tabane.ir import Program
+from tabane.ir.errors import GradientError
 from tabane.ir.types import Type, widened
 from tabane.parallel.schedules import Action, schedule, stage_ranks
 from tabane.parallel.sharing import Sharing
@@ -66,7 +67,7 @@ class Pipeline:
 
     def __init__(self, sharing: Sharing, recorded: Callable[[int], Any], count: int, trains: bool) -> None:
         layout, self._group = sharing.layout, sharing.mesh.group("pp")
-        self._sharing, self._recorded, self._count = sharing, recorded, count
+        self._sharing, self._recorded, self._count, self._trains = sharing, recorded, count, trains
         self._last = layout.pp * layout.virtual - 1
         if trains:
             actions: Sequence[Sequence[Action]] = schedule(layout.schedule, layout.pp, count, layout.virtual)
@@ -117,6 +118,8 @@ class Pipeline:
 
     def _forward(self, stage: int, number: int) -> None:
         part = self._active[stage, number] = _MicroBatch(self._sharing, self._recorded(number), stage)
+        if self._trains and not loss_of(part.result).requires_grad:
+            raise GradientError("backward found nothing to differentiate: all is frozen, detached or under no_grad().")
         program, leaving = part.stage.forward, len(part.stage.leaving)
         inputs = part.operands + self._receive(
             [x.type for x in program.inputs[len(part.operands) :]], stage, number, False

@@ -147,7 +147,7 @@ class Sharing:
         return None if self.homes[parameter].held is None else self.homes[parameter].piece
 
     def held(self, parameter: Variable) -> Variable | None:
-        return self.homes[parameter].held
+        return self.homes[parameter].held if parameter in self.homes else parameter  # or it is a stored part
 
     def cut(self, parameter: Variable, whole: Tensor) -> Tensor:
         return self.homes[parameter].piece.cut(whole)

@@ -99,6 +99,9 @@ class Traced:
                     trace.before[p] = p._value
                     trace.now[p] = whole_of(home, number, sharing.names[p])._value
                 result = function(*args, **kwargs)
+            except TraceError as error:
+                error.add_note(f"The layout {sharing.layout} traces this call, as tb.compile would.")
+                raise
             finally:
                 inside.reset(token)
             if changes := [name for p, name in sharing.names.items() if p in trace.assigned]:

@@ -96,6 +96,9 @@ class Variant:
         self.guards, self.conditions = guards, trace.numbers.conditions
         self.assigned: list[Variable] = list(trace.assigned)
 
+        if atomic and any(variable.held is not variable for variable in self.assigned):
+            raise TraceError("an atomic function cannot assign a weight that shard() has split; leave out atomic=True.")
+
         def is_literal(value: Value) -> bool:
             return value.kind.device is None and value.data is not None
 
