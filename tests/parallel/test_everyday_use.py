@@ -188,6 +188,17 @@ def steps_that_would_silently_do_nothing():
         tb.compile(lambda: bias.assign(bias * 0.5), atomic=True)()
 
 
+@part
+def buffers_change_once_or_not_at_all():
+    model, calls = mlp("tp=2"), nn.Buffer(tb.zeros(()))
+    parallel.across(model, lambda: (calls.assign(calls + 1), model(X))[1])()
+    assert calls.item() == 1
+    model = parallel.shard(mlp().append(nn.BatchNorm1d(4)), "pp=2")
+    with pytest.raises(ValueError, match="cannot update buffers"):
+        parallel.backward(model, lambda x: model(x).sum(), [X])
+    assert not model[4].running_mean.numpy().any()
+
+
 def all_parts():
     for each in PARTS:
         each()

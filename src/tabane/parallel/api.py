@@ -59,6 +59,8 @@ def shard(model: _Model, layout: str | Layout) -> _Model:
         sharing.place({}, {})
     for p in parameters.values():
         p.sharing, p.grad = sharing, None  # an earlier gradient is whole, and this rank's alone
+    for name, buffer in model.named_buffers():
+        buffer.assign(world.broadcast(buffer.numpy(), 0, name=f"the initial {name}").wait())
     for name in _METHODS:
         if callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module):
             setattr(model, name, _Method(sharing, method))

@@ -39,11 +39,7 @@ class _MicroBatch:
     """One stage's part in one micro-batch. Values never change, so its operands are the stashed weights."""
 
     def __init__(self, sharing: Sharing, result: Any, number: int) -> None:
-        call, tensors = call_behind(result), [x._value for x in leaves(result) if isinstance(x, Tensor)]
-        if len(call.outputs) > len(tensors):
-            raise ValueError(
-                "a pipeline cannot update buffers, such as batch norm's statistics; use GroupNorm or pp=1."
-            )
+        call = call_behind(result)
         self.result, self.device = result, call.operation.device
         self.stage: Stage = stages_of(sharing, call)[number]
         self.operands = [call.operands[at] for at in self.stage.operands]

@@ -55,7 +55,7 @@ class Sharing:
 
     def __init__(self, model: Module, mesh: Mesh, layout: Layout) -> None:
         self.number, self.mesh, self.layout = next(_numbers), mesh, layout
-        self._model, self.buffers = model, list(model.buffers())
+        self._model = model
         self.names: dict[Variable, str] = {p: name for name, p in model.named_parameters()}
         self.is_traced = max(layout.tp, layout.cp, layout.pp, layout.ep) > 1 or layout.zero == 3
         self.is_split = self.is_traced or layout.zero > 0
@@ -100,9 +100,6 @@ class Sharing:
             self._parameter_of[home.stored], home.stored.sharing = p, self
             if home.stored is not p:
                 p._adopt(_hollow(p, p.shape))
-        for buffer in self.buffers:
-            if buffer.size:
-                buffer.assign(mesh.world.broadcast(buffer.numpy(), 0, name="the initial buffers").wait())
         self.is_placed = True
 
     def _new_home(

@@ -25,7 +25,7 @@ from tabane.parallel.stages import owners_of
 from tabane.tensors import random_stream
 from tabane.tensors.compile import compiled
 from tabane.tensors.core import Tensor
-from tabane.tensors.graph import Call, set_all
+from tabane.tensors.graph import Call
 from tabane.tensors.modes import changed, current_modes
 from tabane.tensors.recording import apply
 from tabane.tensors.tracing import current_trace
@@ -106,6 +106,12 @@ class Traced:
                 inside.reset(token)
             if changes := [name for p, name in sharing.names.items() if p in trace.assigned]:
                 raise TraceError(f"a call of a split model cannot assign its weight {changes[0]}; do that outside it.")
+            if trace.assigned and sharing.layout.pp > 1:
+                raise ValueError(
+                    "a pipeline cannot update buffers, such as batch norm's statistics; use GroupNorm or pp=1."
+                )
+            if not is_placed:  # a trial changes nothing
+                trace.assigned.clear()
             return result
 
         functools.update_wrapper(with_whole_weights, getattr(function, "__func__", function), updated=())
@@ -136,12 +142,11 @@ class Traced:
 
     def _place(self, args: Any, kwargs: Any) -> None:
         """A trial call, which never runs, shows which part of each weight this rank needs."""
-        sharing, state, before = self._sharing, random_stream.get_state(), [x._value for x in self._sharing.buffers]
+        sharing, state = self._sharing, random_stream.get_state()
         try:
             owners = owners_of(sharing, call_behind(self._compiled(False, *args, **kwargs)))
         finally:
             random_stream.set_state(state)
-            set_all(self._sharing.buffers, "_value", before)
         parameters, splits = list(sharing.homes), {p: dict[str, Split]() for p in sharing.homes}
         for axis, partition in self._partitions.items():
             if partition.is_idle:
