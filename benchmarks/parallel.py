@@ -84,6 +84,11 @@ def run_rank(args):
         times.append(time.perf_counter() - start)
     if rank == 0:
         print(json.dumps({"step_ms": statistics.median(times[WARM_UP:]) * 1e3, "losses": losses[:WARM_UP]}))
+    if args.entry in PEERS:
+        import torch
+
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()  # or Gloo's threads may abort the exit
 
 
 def measure(name, entry, args):

@@ -39,8 +39,8 @@ def test_bad_files_are_named(refusal, folder):
     assert "--batch" in refusal(folder, "--batch", 129)
     labels = folder / "t10k-labels-idx1-ubyte.gz"
     write_idx(labels, np.zeros(39))
-    assert "40 t10k images and 39 labels" in refusal(folder)
+    assert "t10k images of shape (40, 8, 8) and labels of shape (39,)" in refusal(folder)
     write_idx(labels, np.zeros((40, 1)))
-    assert "rank 1" in refusal(folder)
+    assert "labels of shape (40, 1)" in refusal(folder)
     labels.write_bytes(labels.read_bytes()[:-9])
     assert labels.name in refusal(folder)

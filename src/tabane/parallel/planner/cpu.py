@@ -18,7 +18,7 @@ from tabane.parallel.planner.search import Choices, Plan, merit, plans_for
 
 # Fitted to the peak resident memory of real runs, which benchmarks/prediction.py checks.
 _RUNTIME, _MPI, _TRACES = 130 * 2**20, 25 * 2**20, 25 * 2**20  # Python, NumPy and LLVM; then what each of those adds
-_ZERO_COPIES = (0, 0.5, 1.0, 1.2)  # of a rank's weights, for each stage: the shards and wholes on their way
+_ZERO_COPIES = (0, 0.5, 1.0, 0.5)  # of a rank's weights, for each stage: the shards and wholes on their way
 _ACCUMULATING_COPIES = 0.8
 
 _MARGIN = 1.25  # a smaller gain over data parallelism is within the error of the predicted times
