@@ -57,6 +57,6 @@ newaxis = None
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("data", "models", "nn", "optim", "parallel"):
+    if name in ("adaptive", "data", "models", "nn", "optim", "parallel"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import tabane as tb
 from tabane import Tensor, nn, optim, parallel
+from tabane.adaptive import Policy
 from tabane.data import DataLoader
 from tabane.data.arguments import at_least
 from tabane.data.lines import FilePath
@@ -40,6 +41,7 @@ class Trainer:
         accumulate: how many batches make one step. They run one after another, so it takes the memory of one.
         count: takes a batch as `loss_fn` does, and says how many things its loss is the mean of.
         precision: of the matrix products in training.
+        policies: of `tb.adaptive`, made for this model. Each step runs under them, and checkpoints hold them.
         validation: batches to evaluate on, at the last step and every `evaluate_every` steps.
         validation_fn: stands in for `loss_fn` there.
         callbacks: each is called with the trainer and a step's metrics, before those are logged. It may add to them.
@@ -62,6 +64,7 @@ class Trainer:
         count: Callable[..., float] = count_targets,
         max_grad_norm: float | None = None,
         precision: Precision = "float32",
+        policies: Iterable[Policy] = (),
         validation: Iterable[Any] | None = None,
         validation_fn: LossFunction | None = None,
         evaluate_every: int | None = None,
@@ -93,6 +96,11 @@ class Trainer:
         self.parts |= ({"schedule": schedule} if schedule else {}) | dict(parts or {})
         self.settings = settings_of(optimizer, schedule)
         self.settings |= {"accumulate": accumulate, "max_grad_norm": max_grad_norm, "precision": precision}
+        self.policies = list(policies)
+        for policy in self.policies:
+            if self.parts.setdefault(policy.name, policy) is not policy:
+                raise ValueError(f"a Trainer takes one policy or part with the name {policy.name!r}, got two.")
+            self.settings[policy.name] = policy.settings
         self.steps_done, self.stopped = 0, False
         self.metrics: Metrics = {}
         self._run: Run | None = None
@@ -143,7 +151,10 @@ class Trainer:
         counts = [1] if is_alone else [_called(self.count, batch) for batch in batches]
         shares = self._replicas.shares(counts, self.steps_done + 1)
         lr = self.optimizer.param_groups[0]["lr"]
-        means, norm = self.optimizer.step(lambda: self._backward(batches, shares))
+        with contextlib.ExitStack() as policies:
+            for policy in self.policies:
+                policies.enter_context(policy.step())
+            means, norm = self.optimizer.step(lambda: self._backward(batches, shares))
         if self.schedule:
             self.schedule.step()
         self.steps_done += 1
