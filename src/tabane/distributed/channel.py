@@ -39,7 +39,7 @@ class Channel:
         self._others = frozenset(members) - {members[self._rank]}
         self._messages = Messages(communicator)
         self._shared: SharedMemory | None = None
-        self._is_on_one_node = len({nodes[member] for member in members}) == 1
+        self.is_on_one_node = len({nodes[member] for member in members}) == 1
 
     def collective(self, what: str, body: Callable[[], Steps[T]]) -> Work[T]:
         """Runs `body` once every rank has come with the same `what`."""
@@ -55,7 +55,7 @@ class Channel:
 
     def route(self, nbytes: int) -> Route:
         """The first call for many bytes is collective."""
-        if nbytes < _SHARED_FROM or not self._is_on_one_node:
+        if nbytes < _SHARED_FROM or not self.is_on_one_node:
             return self._messages
         if self._shared is None:
             self._shared = SharedMemory(self._communicator)

@@ -33,6 +33,7 @@ class Group:
     def __init__(self, name: str, rank: int = 0, channel: Channel | None = None) -> None:
         self.name, self.rank, self._channel = name, rank, channel
         self.size = len(channel.members) if channel else 1
+        self.crosses_nodes = bool(channel and not channel.is_on_one_node)
 
     def __repr__(self) -> str:
         return f"<Group {self.name!r}: rank {self.rank} of {self.size}>"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tabane import ir
 from tabane.distributed import Group, Work
 from tabane.ir import Node
-from tabane.ir.types import Array, Shape, Type, widened
+from tabane.ir.types import Array, DType, Shape, Type, widened
 from tabane.parallel.pieces import by_rank, from_ranks
 from tabane.runtime.buffers import Buffer
 from tabane.tensors.core import Tensor
@@ -39,27 +39,33 @@ class Bucket(NamedTuple):
         return self.route.replicas.size if self.route.replicas and self.route.scatters else 1
 
     @property
+    def dtype(self) -> DType:
+        """Of the gradients."""
+        return widened(self.parameters[0].dtype)
+
+    @property
     def nbytes(self) -> int:
-        return sum(map(math.prod, self.shapes)) * widened(self.parameters[0].dtype).itemsize
+        return sum(map(math.prod, self.shapes)) * self.dtype.itemsize
 
-    def packed(self, arrays: Sequence[Tensor], rows: int, scale: float = 1.0) -> Tensor:
-        return apply(_packed, arrays, rows, scale)
+    def packed(self, arrays: Sequence[Tensor], rows: int, scale: float = 1.0, dtype: DType | None = None) -> Tensor:
+        return apply(_packed, arrays, rows, scale, dtype or arrays[0].dtype)
 
-    def unpacked(self, message: Tensor, is_whole: bool) -> list[Tensor]:
-        return list(map(wrap, apply_many(_unpacked, (message,), self.shapes, self.rows, is_whole)))
+    def unpacked(self, message: Tensor, is_whole: bool, dtype: DType | None = None) -> list[Tensor]:
+        options = self.shapes, self.rows, is_whole, dtype or message.dtype
+        return list(map(wrap, apply_many(_unpacked, (message,), *options)))
 
 
 def _packed(*arguments: Any) -> Node:
-    *arrays, rows, scale = arguments
-    return ir.stop_gradient(ir.concat(*(by_rank(x * scale, rows) for x in arrays), axis=1))
+    *arrays, rows, scale, dtype = arguments
+    return ir.stop_gradient(ir.concat(*(by_rank((x * scale).astype(dtype), rows) for x in arrays), axis=1))
 
 
-def _unpacked(message: Node, shapes: tuple[Shape, ...], ranks: int, is_whole: bool) -> list[Node]:
+def _unpacked(message: Node, shapes: tuple[Shape, ...], ranks: int, is_whole: bool, dtype: DType) -> list[Node]:
     found, start = [], 0
     for shape in shapes:
         count = -(-math.prod(shape) // ranks)
         rows, start = ir.slice(message, axis=1, start=start, count=count, step=1), start + count
-        found.append(from_ranks(rows, shape) if is_whole else rows.reshape(count))
+        found.append((from_ranks(rows, shape) if is_whole else rows.reshape(count)).astype(dtype))
     return found
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from tabane.ir.types import widened
+from tabane.ir.types import DType, float32
 from tabane.parallel.buckets import Bucket, Transfer, blank, computed_apart, memory_of
 from tabane.tensors import functions as ops
 from tabane.tensors.core import Tensor
@@ -38,7 +38,7 @@ def _start_sum(bucket: Bucket, message: Tensor) -> Transfer:
 
 
 def summed(
-    buckets: Sequence[Bucket], gradients: dict[Variable, Tensor], scale: float
+    buckets: Sequence[Bucket], gradients: dict[Variable, Tensor], scale: float, travelling_dtype: DType | None
 ) -> Iterator[tuple[Variable, Tensor]]:
     """Each parameter's scaled sum over the ranks, where a missing gradient is zeros. It empties `gradients`.
 
@@ -47,10 +47,11 @@ def summed(
 
     def message(bucket: Bucket) -> Tensor:
         each = [
-            gradients.pop(p) if p in gradients else ops.zeros(shape, widened(p.dtype), p.device)
+            gradients.pop(p) if p in gradients else ops.zeros(shape, bucket.dtype, p.device)
             for p, shape in zip(bucket.parameters, bucket.shapes)
         ]
-        return bucket.packed(each, bucket.rows, scale)
+        is_narrowed = bucket.dtype == float32 and (bucket.route.replicas or bucket.route.stages)
+        return bucket.packed(each, bucket.rows, scale, travelling_dtype if is_narrowed else None)
 
     waves = deque((wave, list(map(message, wave))) for wave in _waves(buckets))
     travelling: list[Transfer] = []
@@ -62,7 +63,7 @@ def summed(
             del messages
         while arriving:
             bucket, total = arriving[0].bucket, arriving.pop(0).wait()
-            yield from zip(bucket.parameters, bucket.unpacked(total, is_whole=not bucket.route.scatters))
+            yield from zip(bucket.parameters, bucket.unpacked(total, not bucket.route.scatters, bucket.dtype))
 
 
 def gathered(buckets: Sequence[Bucket], shards: dict[Variable, Variable]) -> Iterator[tuple[Variable, Tensor]]:

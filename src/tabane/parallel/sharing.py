@@ -14,6 +14,7 @@ from tabane.distributed.group import Group
 from tabane.distributed.mesh import Mesh
 from tabane.distributed.placement import Split, Splits
 from tabane.ir.errors import GradientError
+from tabane.ir.types import DType
 from tabane.nn import Module
 from tabane.parallel import reduction
 from tabane.parallel.buckets import Bucket, Route, buckets_of
@@ -51,11 +52,16 @@ def _hollow(like: Variable, shape: tuple[int, ...]) -> Value:
 
 
 class Sharing:
-    """See `tensors.sharing.Sharing` for what the core calls."""
+    """See `tensors.sharing.Sharing` for what the core calls.
+
+    Attributes:
+        travelling_dtype: if it is `tb.bfloat16`, float32 gradients travel in that. All ranks must set it alike.
+    """
 
     def __init__(self, model: Module, mesh: Mesh, layout: Layout) -> None:
         self.number, self.mesh, self.layout = next(_numbers), mesh, layout
         self._model = model
+        self.travelling_dtype: DType | None = None
         self.names: dict[Variable, str] = {p: name for name, p in model.named_parameters()}
         self.is_traced = max(layout.tp, layout.cp, layout.pp, layout.ep) > 1 or layout.zero == 3
         self.is_split = self.is_traced or layout.zero > 0
@@ -79,6 +85,11 @@ class Sharing:
     def partners(self) -> Group:
         """The ranks that work on the same batch."""
         return self.mesh.group("pp", "cp", "tp")
+
+    @property
+    def crosses_nodes(self) -> bool:
+        """Whether some data ranks are on different nodes. The first use is collective, unless all are data ranks."""
+        return self.mesh.group("dp").crosses_nodes
 
     def draw_alike(self) -> None:
         """Collective. Partners must drop the same units, whatever each has drawn or seeded meanwhile."""
@@ -198,8 +209,8 @@ class Sharing:
         voters = tied if self.layout.schedule == "pipedream" else [self.mesh.world]
         name = f"the gradients in use in model {self.number}"
         votes = [group.all_reduce(used.copy(), "max", name=name) for group in voters]
-        sizes = self.mesh.sizes
-        totals = dict(reduction.summed(self.buckets(), self._unreduced, 1 / (sizes["dp"] * sizes["cp"] * sizes["tp"])))
+        scale = self.mesh.sizes["pp"] / self.mesh.world.size
+        totals = dict(reduction.summed(self.buckets(), self._unreduced, scale, self.travelling_dtype))
         for p, is_used in zip(self.names, np.max([used, *(vote.wait() for vote in votes)], axis=0)):
             if is_used and p in totals:
                 p._grad = totals[p] if p._grad is None else p._grad + totals[p]
