@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
+from tabane.adaptive import Policy
 from tabane.data.arguments import at_least
 from tabane.data.extras import from_extra
 from tabane.data.lines import FilePath
 from tabane.parallel.checkpoints import world_of
 from tabane.train.agreement import together
 from tabane.train.checkpoint import FILE_NAME as CHECKPOINT, Checkpoint, Stateful
+from tabane.train.decisions import FILE_NAME as DECISIONS, DecisionLog
 from tabane.train.events import Events
 from tabane.train.metrics import FILE_NAME as METRICS, append_line, as_numbers, drop_lines_after, require_finite
 from tabane.train.plot import plot_losses
@@ -66,6 +68,7 @@ class Run:
         self._world, self._may_save = world_of(self.parts.values()), False
         self._metrics: BinaryIO | None = None
         self._events: Events | None = None
+        self._decisions: DecisionLog | None = None
 
     @property
     def saved_step(self) -> int:
@@ -118,6 +121,8 @@ class Run:
                 require_finite(self.step + 1, each)
             if self._metrics:
                 append_line(self._metrics, self.step + 1, metrics)
+            if self._decisions:
+                self._decisions.update()
             self.step += 1
             if self._events:
                 self._events.add(self.step, metrics)
@@ -174,8 +179,11 @@ class Run:
         self._metrics = held.enter_context(open(self.folder / METRICS, "ab", buffering=0))  # noqa: SIM115
         self._lock(self._metrics.fileno())  # NFS shares only the lock of a file that is open for writing
         drop_lines_after(self.folder / METRICS, step)
-        for draft in self.folder.glob(f".{CHECKPOINT}.*.draft"):  # of saves that were killed
-            shutil.rmtree(draft)
+        for name in CHECKPOINT, DECISIONS:
+            for draft in self.folder.glob(f".{name}.*.draft"):  # of saves that were killed
+                shutil.rmtree(draft)
+        if policies := [part for part in self.parts.values() if isinstance(part, Policy)]:
+            self._decisions = DecisionLog(self.folder, policies)
         self._events = held.enter_context(contextlib.closing(Events(self.folder))) if self._has_events else None
 
     def _sync_logs(self) -> None:
