@@ -118,5 +118,5 @@ class Model(nn.Module):
             raise ValueError(
                 f"save_pretrained needs the weights that the model's config describes, and {listed(changed)} differ. "
                 "Call merge_lora or save_lora for adapters, reset_classifier for other classes, "
-                "or else use tb.save(path, model.state_dict())."
+                "tb.adaptive.save_pruned for a pruned model, or else use tb.save(path, model.state_dict())."
             )
