@@ -53,6 +53,7 @@ def main():
     parser.add_argument("--speedup", type=float, default=2.5, help="where the search stops, by its own estimate")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--baseline", type=Path, help="keeps the trained weights between runs")
+    parser.add_argument("--control", action="store_true", help="also retrains the original, without pruning it")
     args = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s", stream=sys.stdout)
     (images, labels), test = read_split(args.folder, "train"), read_split(args.folder, "t10k")
@@ -68,11 +69,14 @@ def main():
         if args.baseline:
             tb.save(args.baseline, model.state_dict())
 
+    def retrain(network):
+        train(network, *training, args.retrain, 0.05, args.seed + 1)
+
     start = time.perf_counter()
     policy = adaptive.Pruning(
         images[:BATCH, None],
         score=lambda network: accuracy(network, *validation, BATCH),
-        retrain=lambda network: train(network, *training, args.retrain, 0.05, args.seed + 1),
+        retrain=retrain,
         budget=0.01,
         speedup=args.speedup,
     )
@@ -90,6 +94,11 @@ def main():
     print("| | Original | Pruned |\n|---|---|---|")
     for name, cells in rows.items():
         print(f"| {name} | {' | '.join(cells)} |")
+    if args.control:
+        retrain(model)
+        print(
+            f"\nAfter one round's retraining, the original has a test accuracy of {accuracy(model, *test, BATCH):.2%}."
+        )
 
 
 if __name__ == "__main__":

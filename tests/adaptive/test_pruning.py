@@ -152,6 +152,11 @@ def test_multihead_attention(weights):
     assert (small.embed_dim, small.num_heads, small.head_dim, small.in_proj_weight.shape) == (16, 2, 4, (24, 16))
 
 
+def test_experts_lose_the_same_hidden_units():
+    small = halved(Net(lambda m, x: m.moe(x)[0], moe=nn.MixtureOfExperts(16, 12, 4, 2)), TOKENS).moe
+    assert (small.hidden, small.w2.shape) == (6, (4, 16, 6))
+
+
 def test_a_layer_that_only_training_uses_shrinks_too():
     def run(m, x):
         h = m.fc(x)

@@ -85,7 +85,7 @@ def test_the_layer_with_idle_channels_gives_them_up():
 
 def test_widths_fill_vectors():
     assert widths(needing(0, rounds=10).run(mlp(12, 40))) == [12, 16]
-    assert widths(needing(0, rounds=10, multiple=8).run(mlp(8, 40)))[1] <= 16
+    assert widths(needing(0, rounds=10, multiple=32).run(mlp(12, 100))) == [12, 32]
 
 
 def test_a_search_resumes_from_its_state(tmp_path):

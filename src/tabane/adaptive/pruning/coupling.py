@@ -103,8 +103,7 @@ class Coupling:
         if primitive is ir.reshape and node.size:
             return self._reshaped(node)
         if primitive is ir.result:
-            parent = node.operands[0]
-            return [x if x is None or len(x) == n else _whole(n) for x, n in zip(self._like(parent, node), node.shape)]
+            return self._one_of_several(node)
         given = [list(self.axes[x]) for x in node.operands]
         result: list[Axis] = [_whole(size) for size in node.shape]
         unexplained = {(i, axis) for i, x in enumerate(node.operands) for axis in range(x.ndim)}
@@ -129,8 +128,11 @@ class Coupling:
             self.operands[node] = given[0]
         return result
 
-    def _like(self, parent: Node, result: Node) -> list[Axis]:
-        return self.axes[parent] if parent.ndim == result.ndim else list(map(_whole, result.shape))
+    def _one_of_several(self, node: Node) -> list[Axis]:
+        """The ties of a primitive with several results hold for all of them."""
+        (parent,) = node.operands
+        axes = self.axes[parent] if parent.ndim == node.ndim else map(_whole, node.shape)
+        return [x if x is None or len(x) == size else _whole(size) for x, size in zip(axes, node.shape)]
 
     def _can_shorten_sum(self, node: Node) -> bool:
         """A product of two activations, such as attention's scores, is scaled for its depth."""

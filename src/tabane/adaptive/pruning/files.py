@@ -14,7 +14,7 @@ from tabane.tensors.serialization import FormatError
 from tabane.tensors.sharing import refuse_split
 from tabane.tensors.variables import Variable
 
-_FORMAT, _VERSION = "pruned model", 1
+_FORMAT, _VERSION = "tabane.adaptive.pruned", 1
 
 
 def pruned_state(model: nn.Module) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from tabane import Tensor, nn
 from tabane.adaptive.pruning.graph import variables_of
 from tabane.ir.types import Array
+from tabane.models.gpt2 import Conv1D
 from tabane.tensors.sharing import refuse_split
 from tabane.tensors.variables import Variable
 
@@ -48,6 +49,8 @@ def layer_sizes(layer: Any, kept_rows: Array | None = None) -> dict[str, Any]:
     if isinstance(layer, nn.MultiheadAttention):
         shapes = (own.get("in_proj_weight") or own[f"{each}_proj_weight"] for each in "qkv")
         return {name: shape[1] for name, shape in zip(("embed_dim", "kdim", "vdim"), shapes)}
+    if isinstance(layer, nn.MixtureOfExperts):
+        return {"hidden": own["w1"][1]}
     if not (shape := own.get("weight") or own.get("running_mean")):
         return {}
     order = -1 if getattr(layer, "transposed", False) else 1
@@ -62,5 +65,5 @@ def layer_sizes(layer: Any, kept_rows: Array | None = None) -> dict[str, Any]:
         return {"normalized_shape": shape}
     if isinstance(layer, nn.Embedding):
         return {"num_embeddings": shape[0], "embedding_dim": shape[1]}
-    is_linear = len(shape) == 2 and {"in_features", "out_features"} <= vars(layer).keys()
+    is_linear = isinstance(layer, nn.Linear | Conv1D)
     return dict(zip(("out_features", "in_features")[::order], shape)) if is_linear else {}
