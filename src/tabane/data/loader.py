@@ -9,7 +9,7 @@ from typing import Any
 
 from tabane.data.arguments import at_least
 from tabane.data.datasets import Dataset, read_batch
-from tabane.data.order import BlockOrder, Order
+from tabane.data.order import BlockOrder, Cover, Order
 from tabane.data.read_ahead import read_ahead, stop_if_unwanted
 from tabane.ir.types import Array
 from tabane.tensors.random_stream import seeded
@@ -69,6 +69,7 @@ class DataLoader:
         settings = len(dataset), batch_size, bool(shuffle), bool(drop_last), seed, rank, world_size
         blocks = getattr(dataset, "blocks", None) if hasattr(dataset, "fetch") else None
         self._order = BlockOrder(*settings, tuple(blocks)) if blocks else Order(*settings)
+        self._cover = Cover(self._order)
         self._done = 0  # batches handed over, in all epochs
         self._is_resuming = False
         self._moves = 0
@@ -92,6 +93,19 @@ class DataLoader:
     def epoch(self) -> int:
         """How many epochs are over. One is over as soon as its last batch is handed over."""
         return self._done // len(self)
+
+    @property
+    def weight(self) -> float:
+        """The size of the last batch handed over, over the mean of the ranks'. It is 1, except under `cover`."""
+        return self._cover.weight((self._done - 1) % len(self))
+
+    def cover(self, absent: Iterable[int]) -> None:
+        """From the next loop on, which goes on from here, the other ranks divide these ranks' batches among them."""
+        absent = tuple(sorted(set(absent)))
+        if not set(absent) < set(range(self.world_size)):
+            raise ValueError(f"cover needs ranks below {self.world_size}, and not all of them; got {list(absent)}.")
+        self._cover = Cover(self._order, absent)
+        self._move_to(self._done)
 
     def __iter__(self) -> Generator[Any]:
         """A new epoch, or after `load_state_dict`, the rest of the saved one."""
@@ -148,8 +162,8 @@ class DataLoader:
             )
         self._is_resuming, moves = False, self._moves
         epoch, first = divmod(self._done, len(self))
-        jobs = itertools.chain.from_iterable(self._order.batches(x, first if x == epoch else 0) for x in epochs)
-        blocks = self._order.blocks_needed(epoch, first)
+        jobs = itertools.chain.from_iterable(self._cover.batches(x, first if x == epoch else 0) for x in epochs)
+        blocks = self._cover.blocks_needed(epoch, first)
         depth = self.num_workers * self.prefetch_factor
         with (
             read_ahead(self._fetch, [blocks] if blocks else [], 1, 1),

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +52,35 @@ class Order:
 
     def _generator(self, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
+
+
+class Cover(NamedTuple):
+    """A rank's batches, each with its part of those of some absent ranks. So the global batches stay the same."""
+
+    order: Order
+    absent: tuple[int, ...] = ()
+
+    def batches(self, epoch: int, first: int) -> Iterator[Array]:
+        for own, *others in zip(*(order.batches(epoch, first) for order in self._orders())):
+            yield np.concatenate([own, np.concatenate(others)[self._part(len(own))]]) if others else own
+
+    def blocks_needed(self, epoch: int, first: int) -> list[int]:
+        needs = zip_longest(*(order.blocks_needed(epoch, first) for order in self._orders()))
+        return list(dict.fromkeys(block for blocks in needs for block in blocks if block is not None))
+
+    def weight(self, batch: int) -> float:
+        """The size of a batch, over the mean of those of the ranks that are present."""
+        order = self.order
+        size = min(order.batch_size, order.share - batch * order.batch_size)
+        return (size + len(self._part(size))) * (order.world_size - len(self.absent)) / (size * order.world_size)
+
+    def _orders(self) -> list[Order]:
+        return [replace(self.order, rank=rank) for rank in (self.order.rank, *self.absent)]
+
+    def _part(self, size: int) -> range:
+        place = sum(rank not in self.absent for rank in range(self.order.rank))
+        present = self.order.world_size - len(self.absent)
+        return range(place % present, size * len(self.absent), present)
 
 
 class _Piece(NamedTuple):
