@@ -94,6 +94,26 @@ class Channel:
         communicator = cast("MPI.Intracomm", self._communicator.Split(members[0], members.index(self._rank)))
         return Channel(self.engine, communicator, name, [self.members[x] for x in members], self._nodes)
 
+    def subset(self, members: Sequence[int], name: str) -> Steps[Channel]:
+        """The same, but only those ranks call it."""
+        yield from ()
+        everyone = self._communicator.Get_group()
+        communicator = self._communicator.Create_group(chosen := everyone.Incl(list(members)))
+        everyone.Free()
+        chosen.Free()
+        return Channel(self.engine, communicator, name, [self.members[x] for x in members], self._nodes)
+
+    def close(self) -> Steps[None]:
+        yield from ()
+        if self._shared:
+            shared_routes.remove(self._shared)
+            self._shared.close()
+        self._communicator.Free()
+
+    def has_message(self, source: int, tag: int) -> bool:
+        what = f"a message in the group {self.name!r}"
+        return self.engine.probe(lambda: self._communicator.Iprobe(source, tag), what, self.members[source])
+
     def _agree(self, what: str) -> Steps[None]:
         """Every collective starts with this same one, so different ones meet here and not inside MPI."""
         text = what.encode()

@@ -85,11 +85,13 @@ class Engine:
 
     Attributes:
         failure: a timeout. MPI cannot take back a collective, so all communication fails after one.
+        waited: the seconds that the program has spent waiting for operations.
     """
 
     def __init__(self, timeout: float, finished: Callable[[], dict[int, float]]) -> None:
         self.timeout, self._finished = timeout, finished
         self.failure: CommunicationError | None = None
+        self.waited = 0.0
         self.polling = threading.Lock()  # whoever calls MPI holds it
         self._ordered: deque[Work[object]] = deque()
         self._unordered: deque[Work[object]] = deque()
@@ -109,8 +111,19 @@ class Engine:
         return not (self._ordered or self._unordered)
 
     def drive(self, is_done: Callable[[], bool]) -> None:
+        start = time.perf_counter()
         with self._turn:
             self._poll_until(is_done, self._spin)
+        self.waited += time.perf_counter() - start
+
+    def probe(self, has_arrived: Callable[[], bool], what: str, peer: int) -> bool:
+        """Looks for a message without waiting, and raises if it can never come."""
+        with self.polling:
+            if not self.failure and has_arrived():
+                return True
+            if failure := self.failure or self._ended(what, [peer]):
+                raise failure
+        return False
 
     def _serve(self) -> None:
         """It never spins, since the program is computing on the same cores."""
@@ -148,14 +161,17 @@ class Engine:
                 (self._ordered if self._ordered and self._ordered[0] is work else self._unordered).remove(work)
         return has_moved
 
-    def _reason_to_give_up(self, work: Work[object], stalled: float) -> CommunicationError | None:
+    def _ended(self, what: str, peers: Collection[int]) -> CommunicationError | None:
         for rank, since in self._finished().items():
-            if rank in work.peers and time.monotonic() - since > _GRACE:
+            if rank in peers and time.monotonic() - since > _GRACE:
                 return CommunicationError(
-                    f"{work.what} needs rank {rank}, whose program has ended; every rank must make the same calls."
+                    f"{what} needs rank {rank}, whose program has ended; every rank must make the same calls."
                 )
-        if stalled < self.timeout:
-            return None
+        return None
+
+    def _reason_to_give_up(self, work: Work[object], stalled: float) -> CommunicationError | None:
+        if (ended := self._ended(work.what, work.peers)) or stalled < self.timeout:
+            return ended
         peers = sorted(work.peers)
         absent = f" for rank {peers[0]}" if len(peers) == 1 else f" for one of the ranks {peers!s:.80}" * bool(peers)
         return CommunicationError(

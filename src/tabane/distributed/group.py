@@ -41,6 +41,11 @@ class Group:
     def __deepcopy__(self, memo: object) -> Group:
         return self
 
+    @property
+    def waited(self) -> float:
+        """The seconds that this rank has spent waiting for operations, in any group."""
+        return self._channel.engine.waited if self._channel else 0.0
+
     def split(self, color: int, key: int, name: str) -> Group:
         """The group of the ranks that give the same color, numbered in the order of their keys. It blocks."""
         choices = self.gather_objects([operator.index(color), operator.index(key)], name=f"split into {name}")
@@ -49,6 +54,20 @@ class Group:
             return Group(name)
         part = channel.collective(_call("split", name), lambda: channel.split(members, name)).wait()
         return Group(name, members.index(self.rank), part if len(members) > 1 else None)
+
+    def subgroup(self, members: Sequence[int], name: str) -> Group:
+        """The group of these ranks. Only they call it, and it has no time limit, so they must just have agreed to."""
+        if self.rank not in members or len({self._peer("subgroup", x) for x in members}) < len(members):
+            raise ValueError(f"subgroup needs different ranks, and this one, {self.rank}, among them; got {members}.")
+        if not (channel := self._channel) or len(members) == 1:
+            return Group(name)
+        part = channel.engine.issue(channel.subset(members, name), _call("subgroup", name), (), ordered=True).wait()
+        return Group(name, members.index(self.rank), part)
+
+    def close(self) -> None:
+        """Gives back its communicator, of which MPI has few. It blocks, and nothing may use the group afterwards."""
+        if channel := self._channel:
+            channel.collective("close", channel.close).wait()
 
     def all_reduce(self, array: Array, op: str = "sum", *, name: str = "") -> Work[Array]:
         """In place. Every rank gets the same bits, in every run."""
@@ -141,6 +160,11 @@ class Group:
     def receive(self, shape: Shape, dtype: npt.DTypeLike, source: int, tag: int = 0, *, name: str = "") -> Work[Array]:
         _check("receive", array := np.empty(shape, dtype))
         return self._message("receive", name, array, source, tag)
+
+    def has_message(self, source: int, tag: int = 0) -> bool:
+        """Whether a `send` waits to be received. It raises if none does, and the sender's program has ended."""
+        source, channel = self._peer("has_message", source), self._channel
+        return bool(channel and channel.has_message(source, _COLLECTIVE_TAG + 1 + tag))
 
     def gather_objects(self, x: Any, *, name: str = "") -> list[Any]:
         """Every rank's value, after a round trip through JSON. It blocks."""
