@@ -1,5 +1,7 @@
 """Content-aware training: policies that watch a run and drop the work that it does not need. See docs/adaptive.md."""
 
 from tabane.adaptive.policy import Decision, Policy
+from tabane.adaptive.pruning import ChannelGroup, Channels, Pruning, load_pruned, save_pruned
+from tabane.adaptive.relaxed import RelaxedSync
 
-__all__ = ["Decision", "Policy"]
+__all__ = ["ChannelGroup", "Channels", "Decision", "Policy", "Pruning", "RelaxedSync", "load_pruned", "save_pruned"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -56,12 +56,14 @@ class Sharing:
 
     Attributes:
         travelling_dtype: if it is `tb.bfloat16`, float32 gradients travel in that. All ranks must set it alike.
+        weight: of this rank's gradient in the mean over the ranks. The mean of the ranks' weights is 1.
     """
 
     def __init__(self, model: Module, mesh: Mesh, layout: Layout) -> None:
         self.number, self.mesh, self.layout = next(_numbers), mesh, layout
         self._model = model
         self.travelling_dtype: DType | None = None
+        self.weight = 1.0
         self.names: dict[Variable, str] = {p: name for name, p in model.named_parameters()}
         self.is_traced = max(layout.tp, layout.cp, layout.pp, layout.ep) > 1 or layout.zero == 3
         self.is_split = self.is_traced or layout.zero > 0
@@ -145,6 +147,16 @@ class Sharing:
         home.held = Variable(self._shard(home), p.requires_grad) if route.scatters else home.stored
         return home
 
+    def regroup(self, ranks: Group) -> None:
+        """Makes these the data ranks. Each must already have the same weights, whole."""
+        assert not self.is_split
+        self.mesh, self.layout = Mesh(ranks, dp=ranks.size), replace(self.layout, dp=ranks.size)
+        for home in self.homes.values():
+            home.piece, home.replicas = home.piece._replace(is_primary=not ranks.rank), ranks
+            home.route = Route(ranks if ranks.size > 1 else None, False, None)
+        self.weight = 1.0
+        self._buckets.clear()
+
     @staticmethod
     def _shard(home: Home) -> Tensor:
         """It stays lazy until the update, so that it takes no memory beside the whole."""
@@ -209,7 +221,7 @@ class Sharing:
         voters = tied if self.layout.schedule == "pipedream" else [self.mesh.world]
         name = f"the gradients in use in model {self.number}"
         votes = [group.all_reduce(used.copy(), "max", name=name) for group in voters]
-        scale = self.mesh.sizes["pp"] / self.mesh.world.size
+        scale = self.weight * self.mesh.sizes["pp"] / self.mesh.world.size
         totals = dict(reduction.summed(self.buckets(), self._unreduced, scale, self.travelling_dtype))
         for p, is_used in zip(self.names, np.max([used, *(vote.wait() for vote in votes)], axis=0)):
             if is_used and p in totals:

@@ -12,20 +12,27 @@ from tabane.distributed import Group
 from tabane.parallel import Layout
 
 T = TypeVar("T")
+_ALONE, _ONE_RANK = Group("alone"), Layout()
 
 
 class Replicas:
-    """A model that is not sharded has one.
-
-    Attributes:
-        rank: this process's data rank.
-    """
+    """A model that is not sharded has one. They change when relaxed synchronization detaches a rank."""
 
     def __init__(self, model: nn.Module) -> None:
-        sharing = parallel.sharing_of(model)
-        self.world = sharing.mesh.world if sharing else Group("alone")
-        self.layout = sharing.layout if sharing else Layout()
-        self.rank = sharing.mesh.coordinates["dp"] if sharing else 0
+        self._sharing = parallel.sharing_of(model)
+
+    @property
+    def world(self) -> Group:
+        return self._sharing.mesh.world if self._sharing else _ALONE
+
+    @property
+    def layout(self) -> Layout:
+        return self._sharing.layout if self._sharing else _ONE_RANK
+
+    @property
+    def rank(self) -> int:
+        """This process's data rank."""
+        return self._sharing.mesh.coordinates["dp"] if self._sharing else 0
 
     def gathered(self, x: T, name: str) -> list[T]:
         """Collective. Each data rank's value, with the same bits on every rank."""
@@ -48,7 +55,8 @@ class Replicas:
             raise ValueError(f"none of the {len(counts) * len(everyone)} batches of step {step} has a target.")
         # Under PipeDream, each batch makes an update of its own.
         totals = map(sum, zip(*everyone)) if is_asynchronous(self.layout) else itertools.repeat(total)
-        return [count and self.layout.dp * count / among for count, among in zip(counts, totals)]
+        ranks = self.layout.dp / (self._sharing.weight if self._sharing else 1)
+        return [count and ranks * count / among for count, among in zip(counts, totals)]
 
     def dealt(self, batches: Iterable[T]) -> Iterator[tuple[T, bool]]:
         """Deals out the batches that every rank has, each with whether it counts.

@@ -8,18 +8,17 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
-from tabane.adaptive import Policy
+from tabane.adaptive import Policy, RelaxedSync
 from tabane.data.arguments import at_least
 from tabane.data.extras import from_extra
 from tabane.data.lines import FilePath
 from tabane.parallel.checkpoints import world_of
 from tabane.train.agreement import together
 from tabane.train.checkpoint import FILE_NAME as CHECKPOINT, Checkpoint, Stateful
-from tabane.train.decisions import FILE_NAME as DECISIONS, DecisionLog
-from tabane.train.events import Events
-from tabane.train.metrics import FILE_NAME as METRICS, append_line, as_numbers, drop_lines_after, require_finite
+from tabane.train.logs import DECISIONS, Logs
+from tabane.train.metrics import FILE_NAME as METRICS, as_numbers, drop_lines_after, require_finite
 from tabane.train.plot import plot_losses
 from tabane.train.saving import Saver
 from tabane.train.signals import Stopped, deferred_signals
@@ -64,11 +63,11 @@ class Run:
             from_extra(module, "logging")  # before the work, and not after it
         self.folder, self.parts, self.settings = Path(folder).expanduser(), dict(parts), dict(settings or {})
         self.save_every, self.step = at_least(1, "save_every", save_every), at_least(0, "step", step)
-        self._check, self._has_events, self._has_plot = check, tensorboard, plot
-        self._world, self._may_save = world_of(self.parts.values()), False
-        self._metrics: BinaryIO | None = None
-        self._events: Events | None = None
-        self._decisions: DecisionLog | None = None
+        self._check, self._has_plot = check, plot
+        self._may_save = False
+        self._policies = [part for part in self.parts.values() if isinstance(part, Policy)]
+        self._logs = Logs(self.folder, self._policies, tensorboard)
+        self._stopped_by = 0
 
     @property
     def saved_step(self) -> int:
@@ -76,19 +75,24 @@ class Run:
         return self._saver.saved_step
 
     def __enter__(self) -> Self:
+        self._world = world_of(self.parts.values())
         is_first = self._world.rank == 0
         with contextlib.ExitStack() as held:
+            for relaxed in (policy for policy in self._policies if isinstance(policy, RelaxedSync)):
+                held.enter_context(relaxed.followed_by(self))
             self._signals = held.enter_context(deferred_signals())
             with together(self._world, "claiming the run's folder"):
                 has_begun = is_first and self._claim(held)
             first = self._resume() if self._world.gather_objects(has_begun, name="resuming")[0] else self._begin()
+            held.callback(self._logs.close)
             if is_first:
-                self._open_logs(held, first.step)
-            self._saver = Saver(self.folder, self._world, first, self._sync_logs)
+                self._clear_after(held, first.step)
+                self._logs.open()
+            self._saver = Saver(self.folder, self._world, first, self._logs.sync)
             held.callback(self._saver.close)
             self._held = held.pop_all()
         self.step = self._snapshot_step = first.step
-        self._may_save = True
+        self._may_save, self._stopped_by = True, 0
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
@@ -99,7 +103,7 @@ class Run:
                 self._saver.drop()
             if kind is None and self._may_save:
                 self.save()
-            if self._has_plot and is_orderly and self._metrics:
+            if self._has_plot and is_orderly and self._logs.is_open:
                 plot_losses(self.folder)
         if kind is None and (signals := self._gathered(self._signals, "leaving the run")):
             raise Stopped(signals[0], self.saved_step)
@@ -119,15 +123,11 @@ class Run:
             metrics = as_numbers({"loss": loss, **others})
             for each in self._gathered([metrics], "a step's metrics"):
                 require_finite(self.step + 1, each)
-            if self._metrics:
-                append_line(self._metrics, self.step + 1, metrics)
-            if self._decisions:
-                self._decisions.update()
+            self._logs.add(self.step + 1, metrics)
             self.step += 1
-            if self._events:
-                self._events.add(self.step, metrics)
             if signals := self._gathered(self._signals, "signals"):
                 self.save()
+                self._stopped_by = signals[0]
                 raise Stopped(signals[0], self.step)
             if self.step % self.save_every == 0:
                 self.save(wait=False)
@@ -146,10 +146,37 @@ class Run:
         """Saves nothing more. After an error in mid-step, the parts no longer belong to any one step."""
         self._may_save = False
 
+    @property
+    def is_signalled(self) -> bool:
+        return bool(self._signals)
+
+    def before_regrouping(self) -> None:
+        """This and the next three let a run follow relaxed synchronization, whose first attached rank logs."""
+        with self._abandoned_on_error():
+            self._saver.wait()
+            self._logs.close()
+
+    def position(self) -> list[int]:
+        return [self.step, self._snapshot_step, self.saved_step, self._stopped_by]
+
+    def after_regrouping(self, position: list[int]) -> None:
+        self.step, self._snapshot_step, saved_step, self._stopped_by = position
+        self._world = world_of(self.parts.values())
+        self._saver.regroup(self._world, saved_step)
+        if self._world.rank == 0:
+            self._logs.open()
+
+    def raise_if_stopped(self, position: list[int]) -> None:
+        *_, saved_step, stopped_by = position
+        if stopped_by:
+            raise Stopped(stopped_by, saved_step)
+
     @contextlib.contextmanager
     def _abandoned_on_error(self) -> Iterator[None]:
         if not self._may_save:
             raise RuntimeError(f"the run in {self.folder} is not open, or has had an error; enter it again to resume.")
+        if self._world.size > 1 and self._world is not world_of(self.parts.values()):
+            raise RuntimeError("a rank has been detached, and this Run does not know; add RelaxedSync to its parts.")
         try:
             yield
         except BaseException:
@@ -175,21 +202,13 @@ class Run:
             raise FileExistsError(f"{metrics} exists without a checkpoint; move it, or use another folder.")
         return False
 
-    def _open_logs(self, held: contextlib.ExitStack, step: int) -> None:
-        self._metrics = held.enter_context(open(self.folder / METRICS, "ab", buffering=0))  # noqa: SIM115
-        self._lock(self._metrics.fileno())  # NFS shares only the lock of a file that is open for writing
+    def _clear_after(self, held: contextlib.ExitStack, step: int) -> None:
+        metrics = held.enter_context(open(self.folder / METRICS, "ab"))  # noqa: SIM115
+        self._lock(metrics.fileno())  # NFS shares only the lock of a file that is open for writing
         drop_lines_after(self.folder / METRICS, step)
         for name in CHECKPOINT, DECISIONS:
             for draft in self.folder.glob(f".{name}.*.draft"):  # of saves that were killed
                 shutil.rmtree(draft)
-        if policies := [part for part in self.parts.values() if isinstance(part, Policy)]:
-            self._decisions = DecisionLog(self.folder, policies)
-        self._events = held.enter_context(contextlib.closing(Events(self.folder))) if self._has_events else None
-
-    def _sync_logs(self) -> None:
-        """The log goes to disk first, so that it is never behind the checkpoint."""
-        if self._metrics:
-            os.fsync(self._metrics.fileno())
 
     def _lock(self, descriptor: int) -> None:
         """The system releases it when the process ends, however it ends."""

@@ -58,6 +58,10 @@ class Saver:
                 written.commit(self._folder)
             self.saved_step = written.step
 
+    def regroup(self, world: Group, saved_step: int) -> None:
+        """These ranks write the next checkpoints. Call `wait` first."""
+        self._world, self.saved_step = world, saved_step
+
     def drop(self) -> None:
         """Gives up on a checkpoint that needs the other ranks, after an error that they may not have had."""
         if self._world.size > 1:

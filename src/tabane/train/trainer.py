@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import tabane as tb
 from tabane import Tensor, nn, optim, parallel
-from tabane.adaptive import Policy
+from tabane.adaptive import Policy, RelaxedSync
 from tabane.data import DataLoader
 from tabane.data.arguments import at_least
 from tabane.data.lines import FilePath
@@ -127,14 +127,14 @@ class Trainer:
             steps = math.ceil(at_least(0, "epochs", epochs) * len(self.loader) / self.accumulate)
         if not self.model.training:
             self.model.train()
-        is_shown = progress and self._replicas.world.rank == 0
-        run, display = self._run, Progress(self.steps_done, at_least(0, "steps", steps), shown=is_shown)
+        run, display = self._run, Progress(self.steps_done, at_least(0, "steps", steps), shown=progress)
         try:
-            with contextlib.closing(self.loader.forever()) as batches, display:
-                while self.steps_done < steps and not self.stopped:
-                    self.metrics = self.step(list(itertools.islice(batches, self.accumulate)))
+            with self._batches_by_step() as feed, contextlib.nullcontext() if self._replicas.world.rank else display:
+                while self.steps_done < steps and not self.stopped and (batches := next(feed, None)):
+                    self.metrics = self.step(batches)
                     self._after_step(is_last=self.steps_done == steps)
-                    display.show(self.steps_done, self.metrics)
+                    if self._replicas.world.rank == 0:
+                        display.show(self.steps_done, self.metrics)
                     if run:
                         run.advance(**self.metrics)
         except BaseException:
@@ -195,6 +195,25 @@ class Trainer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.steps_done, self.stopped, self.metrics = state["steps_done"], state["stopped"], dict(state["metrics"])
+
+    @contextlib.contextmanager
+    def _batches_by_step(self) -> Iterator[Iterator[list[Any]]]:
+        if relaxed := next((policy for policy in self.policies if isinstance(policy, RelaxedSync)), None):
+            options: dict[str, Any] = {"parts": self.parts, "accumulate": self.accumulate}
+            with relaxed.training(self._trial_step, self.optimizer, self.loader, **options) as feed:
+                yield feed
+        else:
+            with contextlib.closing(self.loader.forever()) as batches:
+                yield iter(lambda: list(itertools.islice(batches, self.accumulate)), [])
+
+    def _trial_step(self, batches: Sequence[Any]) -> None:
+        """The work of a step, for a detached rank to time. The policies speed it up as ever, but count no step."""
+        counts = [_called(self.count, batch) for batch in batches]
+        with contextlib.ExitStack() as policies:
+            for policy in self.policies:
+                policies.enter_context(policy._during_step())
+            if any(counts):
+                self.optimizer.step(lambda: self._backward(batches, self._replicas.shares(counts, self.steps_done)))
 
     def _backward(self, batches: Sequence[Any], shares: list[float]) -> tuple[list[Mapping[str, Any]], dict[str, Any]]:
         """Gives the means of each batch with a share, and the gradient's norm, unread. SAM calls it twice."""
