@@ -3,5 +3,18 @@
 from tabane.adaptive.policy import Decision, Policy
 from tabane.adaptive.pruning import ChannelGroup, Channels, Pruning, load_pruned, save_pruned
 from tabane.adaptive.relaxed import RelaxedSync
+from tabane.adaptive.simulation import StoppingRule, Surrogate, with_residuals
 
-__all__ = ["ChannelGroup", "Channels", "Decision", "Policy", "Pruning", "RelaxedSync", "load_pruned", "save_pruned"]
+__all__ = [
+    "ChannelGroup",
+    "Channels",
+    "Decision",
+    "Policy",
+    "Pruning",
+    "RelaxedSync",
+    "StoppingRule",
+    "Surrogate",
+    "load_pruned",
+    "save_pruned",
+    "with_residuals",
+]
