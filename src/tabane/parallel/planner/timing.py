@@ -13,6 +13,7 @@ from tabane.parallel.planner.simulator import StageTime
 
 _ATTENTION_BACKWARD = 2.5  # times the forward pass, since it computes the scores again
 _ACTIVATION_TRIPS = 3  # how often the elements that a block saves cross the memory bus, in each direction
+_WEIGHTS_IN_A_BLOCK = 9  # a Llama's: four for attention, three for the MLP and two norms
 _UPDATE_BYTES = 32  # for each parameter: clipping reads the gradient, and Adam reads four values and writes three
 
 
@@ -52,6 +53,9 @@ class Timing:
             copies.gather(size * (held.whole - own)) + (self._context.gather(size * own) if own else 0)
             for size in (4, self._bytes)
         )
+        if layout.zero == 3:  # each weight travels alone, and not in a bucket
+            latency = self._layers * layout.virtual * _WEIGHTS_IN_A_BLOCK * copies.gather(0)
+            self._reducing, self._gathering = self._reducing + latency, self._gathering + latency
 
     def stages(self, micro_batch: int) -> tuple[StageTime, StageTime]:
         """Any stage but the last, and the last, which also has the output layer."""
@@ -97,6 +101,10 @@ class Timing:
         # Sharded weights and gradients travel with every micro-batch.
         gathering = cluster.exposed(self._gathering / layout.virtual, forward) if layout.zero == 3 else 0
         reducing = cluster.exposed(self._reducing / layout.virtual, backward + weight) if layout.zero >= 2 else 0
+        if layout.zero == 3 and self._held.shard < self._held.whole:
+            # Within a pass, each collective copies its operand in and its result out, which no arithmetic hides.
+            copying = 2 * (self._held.whole + self._held.shard) / layout.virtual / self._bus
+            gathering, reducing = gathering + self._bytes * copying, reducing + 4 * copying
         stage = StageTime(forward + gathering, backward + gathering + reducing, weight)
         if layout.schedule == "pipedream":
             stage = stage._replace(update=self._at_the_end(stage) + self._updating)
