@@ -54,7 +54,9 @@ class Layout:
                     self._propose(node, View.fresh(node.type))
 
     def _need(self, node: Node, may_be_narrow: bool = False) -> None:
-        while node.primitive in ir.VIEWS and (node.primitive is not ir.slice or self.uses[node.operands[0]] > 1):
+        while node.primitive in ir.VIEWS:
+            if node.primitive is ir.slice and node.size < node.operands[0].size and self.uses[node.operands[0]] == 1:
+                break  # only this part has to be computed
             node = node.operands[0]
         if may_be_narrow and node.primitive is ir.cast and node.operands[0].dtype in HALVES:
             return self._need(node.operands[0])

@@ -28,7 +28,8 @@ class Placement:
     def __init__(self, program: Program, convention: Convention) -> None:
         self.layout = Layout(program)
         self.inputs = [Storage(x.type.nbytes) for x in program.inputs]
-        self.schedule = Schedule({self.inputs[i] for i in convention.donated}, convention.placed)
+        self._donated = {self.inputs[i] for i in convention.donated}
+        self.schedule = Schedule(self._donated, convention.placed)
         self.values = {x: load(View.dense(storage, x.type)) for x, storage in zip(program.inputs, self.inputs)}
         self.outputs = set(program.outputs)
         self._relaid: dict[tuple[View, tuple[int, ...]], View] = {}
@@ -71,13 +72,16 @@ class Placement:
             if suits(value.view):
                 return value.view
             # Later readers keep the original, whose layout is that of its neighbours.
-            key = value.view, ()
-            if key not in self._relaid or not suits(self._relaid[key]):
-                self._relaid[key] = self.write(self.home(node, suits), value, node in self.outputs)
-            return self._relaid[key]
+            keys = (value.view, ()), (value.view, tuple(range(node.ndim)))
+            if found := next((self._relaid[x] for x in keys if x in self._relaid and suits(self._relaid[x])), None):
+                return found
+            self._relaid[keys[0]] = self.write(self.home(node, suits), value, node in self.outputs)
+            return self._relaid[keys[0]]
         home, streams = self.home(node, suits), _streams(value)
         crossing = [view for view in streams if _crosses(view, home)]
-        if crossing and (node not in self.layout.homes or len(crossing) == len(streams)):
+        # An update in place keeps its own layout, whatever its gradient's is.
+        has_place = node in self.layout.homes or any(x.storage in self._donated and x not in crossing for x in streams)
+        if crossing and (not has_place or len(crossing) == len(streams)):
             self.values[node] = load(self.write(crossing[0].fresh_alike(node.dtype), value))
             return self.stored(node, suits)
         self.values[node] = load(self.write(home, value, node in self.outputs))
