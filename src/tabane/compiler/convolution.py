@@ -97,7 +97,7 @@ def _is_pointwise(windows: Windows) -> bool:
 
 
 def _with_algorithm(
-    primitive: ir.Primitive, a: Node, b: Node, windows: Windows, algorithm: str, **precision: Any
+    primitive: ir.Primitive, a: Node, b: Node, windows: Windows, algorithm: str, **arithmetic: Any
 ) -> Node:
     is_forward, lead = primitive is ir.convolution, a.shape[: -len(windows) - 2]
     special: dict[str, tuple[Callable[[Node, Node, Windows], Node], ...]] = {
@@ -106,13 +106,21 @@ def _with_algorithm(
     }
     if _is_channelwise(typical(math.prod(lead)), a.shape[-1], b.shape[-1]):
         special["direct"] = _depthwise_weights, _depthwise
-    if rules := special.get(_chosen(a, b.shape[-1], windows, algorithm, **precision)):
-        return rules[is_forward](a, b, windows)
-    direct = primitive(a, b, windows=windows, algorithm="direct", **precision)
+    chosen = _chosen(a, b.shape[-1], windows, algorithm, arithmetic.get("precision"))
+    if chosen in special and "in_words" not in arithmetic:
+        return special[chosen][is_forward](a, b, windows)
+    direct = primitive(a, b, windows=windows, algorithm="direct", **arithmetic)
     if not (is_forward and _is_pointwise(windows)):
         return direct
     pixels = a.reshape(*lead, math.prod(a.shape[len(lead) : -1]), a.shape[-1])
-    return ir.matmul(pixels, b.reshape(*lead, *b.shape[-2:]), **precision).reshape(*direct.shape)
+    return ir.matmul(pixels, b.reshape(*lead, *b.shape[-2:]), **arithmetic).reshape(*direct.shape)
+
+
+def suits_words(node: Node) -> bool:
+    """Whether a convolution can run in int8, which takes the direct algorithm as a matrix product."""
+    weights = node if node.primitive is ir.convolution_weights else node.operands[1]
+    groups = typical(math.prod(node.shape[: -len(node.params["windows"]) - 2]))
+    return node.params["algorithm"] in ("auto", "direct") and not _is_channelwise(groups, *weights.shape[-2:])
 
 
 def forward(x: Node, w: Node, **params: Any) -> Node:

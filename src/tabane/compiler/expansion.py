@@ -9,10 +9,12 @@ from typing import Any
 
 from tabane import ir
 from tabane.compiler import convolution, routines
+from tabane.compiler.quantised import Quantiser
 from tabane.ir import Node, Program, per_program
 from tabane.ir.lengths import is_fixed
+from tabane.ir.rounding import with_quantised
 from tabane.ir.softmax_attention import extras_of
-from tabane.ir.types import int64
+from tabane.ir.types import int8, int64
 from tabane.ir.windows import Windows, framed
 from tabane.transforms.rearranged import Rearranged
 
@@ -73,7 +75,7 @@ def _split_by_keys(q: Node, k: Node, v: Node, *rest: Node, given: tuple[str, ...
 
 @per_program
 def expanded(program: Program) -> Program:
-    sorter = functools.cache(_Sorter)
+    sorter, quantiser = functools.cache(_Sorter), Quantiser()
 
     def grouped_matmul(x: Node, w: Node, choices: Node, **params: Any) -> Node:
         sort = sorter(choices, w.shape[-3])
@@ -86,6 +88,7 @@ def expanded(program: Program) -> Program:
         return w.reshape(*x.shape[:-2], groups, *w.shape[1:])
 
     rules: dict[ir.Primitive | None, Callable[..., Any]] = {
+        with_quantised: quantiser.note,
         ir.convolution: convolution.forward,
         ir.convolution_transpose: convolution.to_input,
         ir.convolution_weights: convolution.to_weights,
@@ -95,8 +98,11 @@ def expanded(program: Program) -> Program:
         ir.grouped_weights: grouped_weights,
         ir.attention_gradient: _split_by_keys,
     }
-    if not any(node.primitive in rules for node in program.nodes):
-        return program
-    return program.rewritten(
-        lambda x, operands: rules[x.primitive](*operands, **x.params) if x.primitive in rules else None
-    )
+
+    def expand(node: Node, operands: tuple[Node, ...]) -> Any:
+        if node.params.get("precision") == int8:
+            return quantiser.product(node, rules.get(node.primitive, ir.matmul), *operands)
+        return rules[node.primitive](*operands, **node.params) if node.primitive in rules else None
+
+    is_ready = not any(node.primitive in rules or node.params.get("precision") == int8 for node in program.nodes)
+    return program if is_ready else program.rewritten(expand)

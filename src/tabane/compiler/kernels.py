@@ -38,6 +38,7 @@ class Product(NamedTuple):
     right: View  # (..., depth, columns)
     dtype: DType
     precision: DType | None = None
+    in_words: bool = False  # each element of the operands holds four int8 terms; see `quantised`
     windows: Windows | None = None
     sums_pixels: bool = False  # the patches are the columns of the left operand, not its rows
     cut: Cut | None = None

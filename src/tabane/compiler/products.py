@@ -56,7 +56,9 @@ def _loops(destination: View, product: Product) -> Iterator[Loop]:
 
 def lower_product(placement: Placement, node: Node) -> View:
     (a, b, *starts), windows = node.operands, node.params.get("windows")
-    made = functools.partial(Product, dtype=node.dtype, precision=node.params.get("precision"))
+    made = functools.partial(
+        Product, dtype=node.dtype, precision=node.params.get("precision"), in_words="in_words" in node.params
+    )
     if windows:
         lead = a.ndim - len(windows) - 2
 

@@ -10,16 +10,13 @@ from tabane.ir.errors import ShapeError
 from tabane.ir.movement import all_batched, broadcast, broadcast_shapes, merged_into, split_from, transpose
 from tabane.ir.node import Node, Primitive
 from tabane.ir.reduction import reduce_sum
-from tabane.ir.types import FLOATS, Array, DType, Type, bfloat16, int32, widened
+from tabane.ir.rounding import exchanged, for_gradient, rounded
+from tabane.ir.types import FLOATS, DType, Type, bfloat16, int32, widened
 
 
 def _is_flipped(x: Node) -> bool:
     """Whether `x` is stored with its last two axes exchanged."""
     return x.primitive is transpose and x.params["axes"][-2] == x.ndim - 1
-
-
-def rounded(x: Array, precision: DType | None) -> Array:
-    return x if precision is None else x.astype(precision).astype(x.dtype)
 
 
 def exact_precision(dtype: DType) -> dict[str, Any]:
@@ -29,8 +26,9 @@ def exact_precision(dtype: DType) -> dict[str, Any]:
 
 def _gradient(g: Node, y: Node, a: Node, b: Node, **params: Any) -> list[Node]:
     # Each cotangent is computed in its operand's stored orientation, so that no transposed copy follows.
-    to_a = matmul(b, g.mT, **params).mT if _is_flipped(a) else matmul(g, b.mT, **params)
-    to_b = matmul(g.mT, a, **params).mT if _is_flipped(b) else matmul(a.mT, g, **params)
+    first, second = for_gradient(params, 0), for_gradient(params, 1)
+    to_a = matmul(b, g.mT, **first).mT if _is_flipped(a) else matmul(g, b.mT, **first)
+    to_b = matmul(g.mT, a, **second).mT if _is_flipped(b) else matmul(a.mT, g, **second)
     return [to_a, to_b]
 
 
@@ -39,18 +37,20 @@ def _batch(size: int, batched: Sequence[bool], a: Node, b: Node, **params: Any) 
     if not batched[1]:
         return split_from(matmul(merged_into(a, a.ndim - 3), b, **params), a.ndim - 3, size, a.shape[-2])
     if not batched[0]:
-        return _batch(size, (True, False), b.mT, a.mT, **params).mT
-    if a.shape[-2] == b.shape[-1] == 1 and not params:  # a dot product for each example
+        return _batch(size, (True, False), b.mT, a.mT, **exchanged(params)).mT
+    if (
+        a.shape[-2] == b.shape[-1] == 1 and params.get("precision", a.dtype) == a.dtype and "gradients" not in params
+    ):  # a dot product for each example
         return reduce_sum(a * b.mT, axes=(a.ndim - 1,))
     return matmul(*all_batched(size, batched, (a, b)), **params)
 
 
 # (..., m, k) @ (..., k, n), with equal leading axes and one dtype of 32 or 64 bits. With the parameter `precision`,
-# float32 operands are first rounded to that dtype. The sums are not.
+# float32 operands are first rounded to that dtype. The sums are not. See `rounding`.
 matmul: Primitive = Primitive(
     "matmul",
     infer=lambda a, b, **params: Type((*a.shape[:-1], b.shape[-1]), a.dtype),
-    reference=lambda a, b, precision=None: rounded(a, precision) @ rounded(b, precision),
+    reference=lambda a, b, precision=None: rounded(a, precision, (-1,)) @ rounded(b, precision, (-2,)),
     gradient=_gradient,
     batch=_batch,
     heavy=True,

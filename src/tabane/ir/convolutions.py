@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from tabane.ir.contraction import rounded
 from tabane.ir.movement import all_batched, merged_into, split_from
 from tabane.ir.node import Node, Primitive
+from tabane.ir.rounding import for_gradient, rounded
 from tabane.ir.types import Array, DType, Type
 from tabane.ir.windows import Windows, each_tap, overlap, sizes_of, steps_of, taps_of
 
@@ -63,6 +63,15 @@ def _to_weights(out: Array, x: Array, y: Array, windows: Windows) -> Array:
     return out
 
 
+def summed_axes(primitive: Primitive, rank: int, operand: int) -> tuple[int, ...]:
+    """Counted from the end, the axes of an operand that sums run along. With a rank of 0, it also fits `matmul`."""
+    if primitive is convolution_weights:
+        return tuple(range(-rank - 2, -1))
+    if operand == 0:
+        return tuple(range(-rank - 1, 0))
+    return (*range(-rank - 2, -2), -1 if primitive is convolution_transpose else -2)
+
+
 def _member(
     name: str, shape: Callable[..., tuple[int, ...]], rule: Callable[..., Array], gradient: Any, takes_weights: bool
 ) -> Primitive:
@@ -70,7 +79,8 @@ def _member(
         return Type(shape(a.shape, b.shape, windows), a.dtype)
 
     def reference(a: Array, b: Array, windows: Windows, algorithm: str, precision: DType | None = None) -> Array:
-        return rule(np.zeros(*infer(a, b, windows)), rounded(a, precision), rounded(b, precision), windows)
+        a, b = (rounded(x, precision, summed_axes(primitive, len(windows), i)) for i, x in enumerate((a, b)))
+        return rule(np.zeros(*infer(a, b, windows)), a, b, windows)
 
     def batch(size: int, batched: Sequence[bool], a: Node, b: Node, **params: Any) -> Node:
         if batched[1] or not takes_weights:
@@ -86,14 +96,20 @@ convolution: Primitive = _member(
     "convolution",
     lambda x, w, windows: (*x[: -len(windows) - 1], *steps_of(windows), w[-1]),
     _forward,
-    lambda g, y, x, w, **params: [convolution_transpose(g, w, **params), convolution_weights(x, g, **params)],
+    lambda g, y, x, w, **params: [
+        convolution_transpose(g, w, **for_gradient(params, 0)),
+        convolution_weights(x, g, **for_gradient(params, 1)),
+    ],
     takes_weights=True,
 )
 convolution_transpose: Primitive = _member(
     "convolution_transpose",
     lambda y, w, windows: (*y[: -len(windows) - 1], *sizes_of(windows), w[-2]),
     _to_input,
-    lambda g, x, y, w, **params: [convolution(g, w, **params), convolution_weights(g, y, **params)],
+    lambda g, x, y, w, **params: [
+        convolution(g, w, **for_gradient(params, 0)),
+        convolution_weights(g, y, **for_gradient(params, 1)),
+    ],
     takes_weights=True,
 )
 convolution_weights: Primitive = _member(

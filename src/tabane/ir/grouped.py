@@ -2,7 +2,7 @@
 whose choice is the number of groups has none, gives zeros and costs nothing; no other may be out of range.
 
 With equal leading axes, the arrays are x (..., rows, inputs), w (..., groups, inputs, outputs), y (..., rows, outputs)
-and the int64 choices (..., rows). `precision` is as for `matmul`.
+and the int64 choices (..., rows). `precision` is as for `matmul`, but never int8.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tabane.ir.contraction import rounded
 from tabane.ir.movement import all_batched, merged_into, split_from
 from tabane.ir.node import Node, Primitive
+from tabane.ir.rounding import for_gradient, rounded
 from tabane.ir.types import Array, DType, Shape, Type
 
 
@@ -40,8 +40,8 @@ def _weights_reference(x: Array, y: Array, choices: Array, groups: int, precisio
 
 def _product_gradient(g: Node, y: Node, x: Node, w: Node, choices: Node, **params: Any) -> list[Node | None]:
     # Weights are stored as (outputs, inputs), so their cotangent is computed that way round.
-    to_w = grouped_weights(g, x, choices, groups=w.shape[-3], **params).mT
-    return [grouped_matmul(g, w.mT, choices, **params), to_w, None]
+    to_w = grouped_weights(g, x, choices, groups=w.shape[-3], **for_gradient(params, 1)).mT
+    return [grouped_matmul(g, w.mT, choices, **for_gradient(params, 0)), to_w, None]
 
 
 def _weights_gradient(

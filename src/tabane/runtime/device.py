@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from tabane.ir import Program
+from tabane.ir import Node, Program
 from tabane.ir.types import DType
 from tabane.runtime.buffers import Buffer
 
@@ -56,6 +57,10 @@ class Device(ABC):
     @abstractmethod
     def move_blocks(self, table: int, count: int, adding: DType | None) -> None:
         """Copies blocks of memory, or adds them in order. `table` holds (source, destination, bytes) for each."""
+
+    def product_time(self, node: Node, width: DType | None) -> float:
+        """An estimate, in any one unit, for a float32 product with operands of that width. Infinite if it has none."""
+        return 1.0 if width is None else math.inf
 
     def put_off(self, work: Callable[[], None], buffers: set[Buffer], uses: object) -> None:
         """Calls `work`. Its placed runs and moves may be left on the queue, which then holds `buffers` and `uses`.

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from tabane import ir
 from tabane.ir import Node, Program, per_program
+from tabane.ir.rounding import with_quantised
 from tabane.ir.types import FLOATS, widened
 from tabane.transforms.checkpoint import Recomputation, transients
 
-_VIEWS = (*ir.VIEWS, ir.cast)
+_VIEWS = (*ir.VIEWS, ir.cast, with_quantised)
 
 
 def _passes_gradient(node: Node) -> bool:
@@ -22,7 +23,8 @@ def _passes_gradient(node: Node) -> bool:
     return bool(has_rule) and (node.dtype in FLOATS or bool(node.results))
 
 
-def _reach(program: Program) -> dict[Node, int]:
+def reach_of(program: Program) -> dict[Node, int]:
+    """For each node, the inputs that its gradient flows to."""
     reach = {x: 1 << i if x.dtype in FLOATS else 0 for i, x in enumerate(program.inputs)}
     for node in program.nodes:
         reach[node] = 0
@@ -35,7 +37,7 @@ def _reach(program: Program) -> dict[Node, int]:
 @per_program
 def dependence(program: Program) -> tuple[int, ...]:
     """For each output, the inputs that its gradient flows to."""
-    reach = _reach(program)
+    reach = reach_of(program)
     return tuple(reach[x] for x in program.outputs)
 
 
@@ -89,7 +91,7 @@ def _expansion_gradient(node: Node, cotangents: Sequence[Node | None]) -> list[N
 
 def cotangents_of(program: Program, wanted: int, seeds: Sequence[Node | None]) -> list[Node | None]:
     """The inputs' cotangents, as expressions of the seeds and the Program's own nodes."""
-    reach, again = _reach(program), Recomputation(program)
+    reach, again = reach_of(program), Recomputation(program)
     terms: defaultdict[Node, list[Node]] = defaultdict(list)
     of_results: dict[Node, list[Node | None]] = {}
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tabane import ir
 from tabane.ir import Node
-from tabane.ir.types import Shape, bool_, float32, float64
+from tabane.ir.types import Shape, bfloat16, bool_, float32, float64
 from tabane.transforms.scan import carrying, scan
 from tabane.transforms.segments import Segments
 
@@ -77,7 +77,7 @@ def _matmul(packer: Packer, node: Node) -> Results:
     a, b = _as_rows(packer, left, node.ndim - 1), _as_rows(packer, right, node.ndim - 2)
     if a.segments is not b.segments or a.node.shape[-1] != 1:
         raise Unpackable("the axis of varying length has been merged with another")
-    precision = node.params.get("precision", node.dtype)
+    precision = node.dtype if node.params.get("precision", node.dtype) == node.dtype else bfloat16
     left, right = (x.node.astype(precision).astype(node.dtype) for x in (a, b))
     return [_totals(left * right, a.segments, ir.reduce_sum)]
 
@@ -193,7 +193,10 @@ def _convolution(packer: Packer, node: Node) -> Results:
     patches = ir.gather(source.plain, first + ir.where(inside, places, 0))
     patches = ir.where(inside.reshape(*shape, *(1,) * (x.ndim - 1)), patches, 0)
     rows = ir.merged_into(ir.moveaxis(patches, 1, patches.ndim - 2), len(lead))
-    depth, precision = window.taps * inputs, {key: x for key, x in node.params.items() if key == "precision"}
+    depth, precision = (
+        window.taps * inputs,
+        {key: x for key, x in node.params.items() if key in ("precision", "gradients")},
+    )
     y = ir.matmul(
         rows.reshape(*rows.shape[:-2], depth), packer.shared[w].reshape(*lead, depth, w.shape[-1]), **precision
     )

@@ -1,8 +1,8 @@
 """The form of a Program that devices run.
 
 Algebraic rules live with each primitive and apply whenever a node is built; `Program.between` removes dead code
-and common subexpressions. What is left for here is what only transforms need to see: markers, and operations
-on empty arrays.
+and common subexpressions. What is left for here is what only transforms need to see: markers, precisions
+that round nothing here, and operations on empty arrays.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Any
 
 from tabane import ir
 from tabane.ir import Node, Program, per_program
+from tabane.ir.rounding import at_precision
 from tabane.transforms.hoist import hoisted
 from tabane.transforms.scan import scan
 
@@ -42,6 +43,10 @@ def _as_run(node: Node, operands: tuple[Node, ...]) -> Node | Sequence[Node] | N
         assert node.primitive.expansion is not None
         expanded: Node | Sequence[Node] = node.primitive.expansion(*operands, **node.params)
         return expanded
+    if "precision" in node.params or "gradients" in node.params:
+        precision = node.params.get("precision")
+        node = node.primitive(*operands, **at_precision(node.params, None if precision == node.dtype else precision))
+        return _without_empties(node, operands) or node
     return _with_final_body(operands, **node.params) if node.primitive is scan else _without_empties(node, operands)
 
 

@@ -7,6 +7,7 @@ import functools
 import time
 from collections.abc import Callable
 
+from tabane.devices.cpu.estimates import product_time
 from tabane.devices.cpu.executable import CpuExecutable, placed_executable
 from tabane.devices.cpu.jit import Jit
 from tabane.devices.cpu.kernels.blocks import generate_mover
@@ -15,7 +16,7 @@ from tabane.devices.cpu.launches import Code
 from tabane.devices.cpu.pool import Pool
 from tabane.devices.cpu.script import Script
 from tabane.devices.cpu.target import Target, thread_count
-from tabane.ir import Program
+from tabane.ir import Node, Program
 from tabane.ir.types import DType
 from tabane.runtime.buffers import Arena, Buffer
 from tabane.runtime.counters import counters
@@ -49,6 +50,9 @@ class CpuDevice(Device):
 
     def prepare_placed(self, program: Program) -> PlacedExecutable:
         return placed_executable(program, self._machine)
+
+    def product_time(self, node: Node, width: DType | None) -> float:
+        return product_time(node, width, self._target)
 
     def move_blocks(self, table: int, count: int, adding: DType | None) -> None:
         if adding not in self._movers:

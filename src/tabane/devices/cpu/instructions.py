@@ -24,7 +24,7 @@ from tabane.devices.cpu.language import (
     where,
 )
 from tabane.ir import Program
-from tabane.ir.types import FLOATS, DType, Type, bfloat16, bool_, float16, float32, int32, int64, uint16, uint32
+from tabane.ir.types import FLOATS, DType, Type, bfloat16, bool_, float16, float32, int8, int32, int64, uint16, uint32
 
 
 def _cast(x: Value, dtype: DType) -> Value:
@@ -183,3 +183,18 @@ def add_pair_products(a: Value, b: Value, total: Value) -> Value:
     pairs = (f"{halves} {emit(bfloat16, 2 * x.lanes, f'bitcast {x} to {halves}').name}" for x in (a, b))
     name = "llvm.x86.avx512bf16.dpbf16ps.512" if target().is_x86 else "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
     return call(name, total, *pairs, returns=float32, lanes=total.lanes)
+
+
+def add_quad_products(a: Value, b: Value, total: Value) -> Value:
+    """Each lane of `a` and `b` holds four int8. The sum may be off by what it would be if `a` were all zeros."""
+    a, b = a.viewed(int32), b.viewed(int32)
+    if not target().multiplies_quads:
+        for shift in (0, 8, 16, 24):
+            total += ((a << shift) >> 24) * ((b << shift) >> 24)
+        return total
+    if target().is_x86:  # its first operand is unsigned, so 128 is added to each number
+        a, name = a ^ -0x7F7F7F80, f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
+    else:
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+    quads = (emit(int8, 4 * x.lanes, f"bitcast {x} to {type_name(int8, 4 * x.lanes)}") for x in (a, b))
+    return call(name, total, *quads, returns=int32, lanes=total.lanes)

@@ -51,6 +51,13 @@ class Target(NamedTuple):
         """Whether one instruction adds the products of two pairs of bfloat16 numbers to each float32 lane."""
         return self.has("avx512bf16" if self.is_x86 else "bf16")
 
+    @property
+    def multiplies_quads(self) -> bool:
+        """Whether one instruction adds four products of bytes to each int32 lane."""
+        if not self.is_x86:
+            return self.has("dotprod")
+        return self.has("avx512vnni" if self.has("avx512f") else "avxvnni")
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 

@@ -12,7 +12,7 @@ from tabane.devices.cpu.kernels.body import body_of
 from tabane.devices.cpu.kernels.copy import copy_code
 from tabane.devices.cpu.kernels.matrices import Matrix, Workspace
 from tabane.devices.cpu.kernels.patches import patch_words, patches_code
-from tabane.devices.cpu.kernels.tile import dots_code, multiply_code, panel_vectors
+from tabane.devices.cpu.kernels.tile import dots_code, multiply_code, panel_vectors, write_starts
 from tabane.devices.cpu.language import (
     Pointer,
     Value,
@@ -62,6 +62,7 @@ class _Form(NamedTuple):
     left: DType
     right: DType
     paired: bool
+    in_words: bool
     gathers: bool  # each strip of the left operand is made of patches
     converts: bool  # each strip is copied to another format
     by_columns: bool  # those strips are laid out with their rows, not their depth, contiguous
@@ -133,7 +134,10 @@ def generate_product(form: _Form) -> None:
         (plan, rest), space = read(_Plan, words), Workspace(scratch, form.dtype)
         down, across = ceil_divide(plan.rows, plan.row_block), ceil_divide(plan.columns, plan.column_block)
         width = round_up(plan.column_block, panel)
-        packed, sums = space.matrix(plan.depth_block, width).start, space.matrix(plan.row_block, width)
+        packed, sums = (
+            space.matrix(plan.depth_block + int(form.in_words), width).start,
+            space.matrix(plan.row_block, width),
+        )
         left, packs, dots = _Left(form, plan, rest, space), plan.packs.differs(0), plan.takes_dots.differs(0)
         stride_in_place = where(dots, plan.right_column_stride, plan.right_depth_stride)
         for task in loop(first, last):
@@ -154,15 +158,18 @@ def generate_product(form: _Form) -> None:
             for k in loop(first_k, where(rows > 0, larger(last_k, first_k + 1), first_k), plan.depth_block):
                 depth = smaller(last_k - k, plan.depth_block)
                 steps = ceil_divide(depth, 2) if form.paired else depth
+                packed_rows = steps + int(form.in_words)
                 with when(packs & (in_stages | scratch[0].differs(block))):
                     scratch[0] = block
                     for column, count in blocks(0, columns, panel):
                         source = right.place(k, start + column)
-                        run(plan.copy, packed + column * steps, panel, source, *right[1:], depth, count, 1)
+                        run(plan.copy, packed + column * packed_rows, panel, source, *right[1:], depth, count, 1)
+                        if form.in_words:
+                            write_starts(packed + column * packed_rows, panel, steps)
                 for row, height in blocks(0, rows, plan.strip):
                     strip, a = sums.at(where(in_stages, row, 0)), left.strip(left_offset, top + row, height, k, depth)
                     for column, count in blocks(0, columns, panel):
-                        b = Pointer.either(packs, packed + column * steps, right.place(k, start + column))
+                        b = Pointer.either(packs, packed + column * packed_rows, right.place(k, start + column))
                         operands = *a, b, where(packs, panel, stride_in_place), height, count, where(dots, depth, steps)
                         run(where(dots, plan.dots, plan.multiply), strip.start + column, width, *operands, k - first_k)
                     with when((k + depth).equals(last_k)):
@@ -215,7 +222,7 @@ def _blocks(kernel: Loop, product: Product, form: _Form, panel: int, threads: in
 def _suits_dots(product: Product, lanes: int) -> bool:
     """Whether both operands are contiguous in depth, so that for a few rows each weight is best read where it lies."""
     has_rows = not product.sums_pixels if product.windows else product.left.strides[-1] == 1
-    return has_rows and product.right.strides[-2] == 1 and product.right.shape[-2] >= lanes
+    return has_rows and product.right.strides[-2] == 1 and product.right.shape[-2] >= lanes and not product.in_words
 
 
 def _form(product: Product, paired: bool) -> _Form:
@@ -224,7 +231,17 @@ def _form(product: Product, paired: bool) -> _Form:
     is_scattered = is_turned and _line_distance(left) > _PAGE and product.right.shape[-1] >= _WORTH_STAGING
     converts = left.dtype != product.dtype or product.precision is not None or is_scattered
     by_columns = product.sums_pixels or (converts and is_turned)
-    return _Form(product.dtype, left.dtype, product.right.dtype, paired, gathers, converts, by_columns, product.cut)
+    return _Form(
+        product.dtype,
+        left.dtype,
+        product.right.dtype,
+        paired,
+        product.in_words,
+        gathers,
+        converts,
+        by_columns,
+        product.cut,
+    )
 
 
 def product_launch(kernel: Loop, target: Target, threads: int) -> Launch:
@@ -237,13 +254,13 @@ def product_launch(kernel: Loop, target: Target, threads: int) -> Launch:
     takes_dots = suits_dots and is_fixed(rows) and rows <= few
     size = _blocks(kernel, product, form, panel := panel_vectors(target) * lanes, threads)
     is_ready = right.strides[-1] == 1 and right.dtype == dtype and precision is None and columns % lanes == 0
-    packs = not (takes_dots or (is_ready and rows <= _FEW_ROWS))
+    packs = form.in_words or not (takes_dots or (is_ready and rows <= _FEW_ROWS))
 
     part_numbers = View(None, int64, right.shape, (int(product.cut is not None), *(0,) * len(right.shape)))
     lead = leading_axes(right.shape, [left, right, part_numbers])
     patches = patch_words(left, product.windows) if product.windows else []
     routines: list[Word] = [  # with those that only another batch size needs, which then compiles nothing
-        multiply_code(dtype, form.paired),
+        multiply_code(dtype, 4 if form.in_words else 1 + form.paired),
         dots_code(dtype, right.dtype, precision, form.paired) if suits_dots else 0,
         copy_code(dtype, right.dtype, precision, 0 if form.paired else None),
         copy_code(dtype, left.dtype, precision, 1 - form.by_columns if form.paired else None) if form.converts else 0,
@@ -262,5 +279,5 @@ def product_launch(kernel: Loop, target: Target, threads: int) -> Launch:
         [*_Plan._make(words), *lead, *patches, *body.words],
         Tasks(matrices, rows, size.rows, columns, size.columns),
         vector_count(columns, lanes) * (rows + 4) * (terms + results * body.cost),
-        ((size.depth + size.rows) * round_up(size.columns, panel) + staged) * dtype.itemsize,
+        ((size.depth + 1 + size.rows) * round_up(size.columns, panel) + staged) * dtype.itemsize,
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tabane.devices.cpu.instructions import add_pair_products, fold_lanes, paired, widen
+from tabane.devices.cpu.instructions import add_pair_products, add_quad_products, fold_lanes, paired, widen
 from tabane.devices.cpu.language import (
     Pointer,
     Value,
@@ -21,7 +21,7 @@ from tabane.devices.cpu.language import (
 )
 from tabane.devices.cpu.launches import Code
 from tabane.devices.cpu.target import Target
-from tabane.ir.types import DType
+from tabane.ir.types import DType, int32
 
 _DOT_COLUMNS = 4
 
@@ -31,14 +31,26 @@ def panel_vectors(target: Target) -> int:
     return target.registers // 8
 
 
-def multiply_code(dtype: DType, in_pairs: bool = False) -> Code:
-    """With `in_pairs`, each element of the operands holds two bfloat16 numbers that are neighbours in depth."""
-    return Code("multiply", generate_tile, (dtype, in_pairs))
+def multiply_code(dtype: DType, terms: int = 1) -> Code:
+    """Each element of the operands holds so many `terms` of a sum: one number, two of bfloat16 or four of int8."""
+    return Code("multiply", generate_tile, (dtype, terms))
 
 
-def generate_tile(dtype: DType, in_pairs: bool) -> None:
+def write_starts(right: Pointer, right_stride: Value | int, depth: Value) -> None:
+    """Adds the row that sums of int8 start from, after the last of a packed panel. It cancels their offset."""
+    lanes = target().lanes(int32)
+    zeros = constant(0, int32, lanes)
+    totals = [Variable(zeros) for _ in range(panel_vectors(target()))]
+    for k in loop(0, depth):
+        for v, total in enumerate(totals):
+            total.value = add_quad_products(zeros, (right + k * right_stride + v * lanes).load(lanes), total.value)
+    for v, total in enumerate(totals):
+        (right + depth * right_stride + v * lanes).to(int32).store(-total.value)
+
+
+def generate_tile(dtype: DType, terms: int) -> None:
     lanes, widest = target().lanes(dtype), panel_vectors(target())
-    accumulated = add_pair_products if in_pairs else multiply_add
+    accumulated = {1: multiply_add, 2: add_pair_products, 4: add_quad_products}[terms]
 
     @function
     def multiply(
@@ -59,7 +71,12 @@ def generate_tile(dtype: DType, in_pairs: bool) -> None:
 
         def tile(row: Value, column: Value, height: int, width: int) -> None:
             corners = [[out + (row + r) * out_stride + column + v * lanes for v in range(width)] for r in range(height)]
-            sums = {corner: Variable(constant(0, dtype, lanes)) for line in corners for corner in line}
+            zeros = [constant(0, dtype, lanes)] * width
+            if terms == 4:
+                zeros = [
+                    (right + column + depth * right_stride + v * lanes).to(int32).load(lanes) for v in range(width)
+                ]
+            sums = {corner: Variable(zero) for line in corners for corner, zero in zip(line, zeros)}
             starts = [left + (row + r) * row_stride for r in range(height)]
             for k in loop(0, depth):
                 across = [(right + column + k * right_stride + v * lanes).load(lanes) for v in range(width)]
@@ -67,6 +84,8 @@ def generate_tile(dtype: DType, in_pairs: bool) -> None:
                     factor = start[k * depth_stride].spread(lanes)
                     for corner, vector in zip(line, across):
                         sums[corner].value = accumulated(factor, vector, sums[corner].value)
+            if terms == 4:
+                sums = {corner: Variable(total.value.astype(dtype)) for corner, total in sums.items()}
             with when(accumulate.differs(0)):  # last, so that a deep product is a sum of short sums
                 for corner, total in sums.items():
                     total.value += corner.load(lanes)
