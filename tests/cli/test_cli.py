@@ -61,6 +61,20 @@ def test_a_terminal_gets_a_live_bar(tabane, monkeypatch):
     assert "\x1b[" in out and "step 3/3" in out
 
 
+def test_a_content_aware_run_logs_its_decisions_and_keeps_its_frozen_layers(tabane):
+    command = f"train book.txt {TINY} --steps 300 --lr 0.01 --content-aware"
+    tabane(command)
+    decisions = [json.loads(line) for line in Path("runs/book/decisions.jsonl").read_text().splitlines()]
+    assert (
+        any(each["action"] == "frozen" for each in decisions) and Checkpoint.load("runs/book").parts["widths"]["layers"]
+    )
+    assert tabane("generate runs/book --prompt 'the c' --tokens 11 --temperature 0") == "the café is open\n"
+    assert "already finished" in tabane(command)
+    assert "gradient_skip was True" in tabane(command.replace("--content-aware", "--precision auto"), 1)
+    assert "leave out --precision" in tabane(f"{command} --precision bfloat16", 1)
+    assert "shard" in tabane(f"train book.txt {TINY} --relaxed-sync --out other", 1)
+
+
 def test_a_trained_model_continues_a_prompt(tabane):
     command = f"train book.txt {TINY} --steps 150 --lr 0.01"
     tabane(command)

@@ -188,7 +188,7 @@ def test_a_loss_that_is_not_finite_names_its_step():
     [
         (lambda: new_trainer(accumulate=0), "accumulate must be 1 or more"),
         (lambda: new_trainer(schedule=new_trainer().schedule), "another optimizer"),
-        (lambda: new_trainer(precision="float16"), "float32 or bfloat16"),
+        (lambda: new_trainer(precision="float16"), "float32, bfloat16 or auto"),
         (lambda: new_trainer(validation=None, evaluate_every=2), "give validation="),
         (lambda: new_trainer(validation=iter([])), "only once"),
         (lambda: new_trainer(validation=[]).evaluate(), "nothing to evaluate"),

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
+from tabane import nn, parallel
 from tabane.tensors.serialization import FormatError
 
 _logger = logging.getLogger("tabane.adaptive")
@@ -70,3 +71,9 @@ class Policy:
         if (found := (state.get("policy"), state.get("version"))) != (self.name, _VERSION):
             raise FormatError(f"this is not the state of the policy {self.name!r} in version {_VERSION}, got {found}.")
         self.steps_done, self.decisions = state["steps_done"], [Decision(*each) for each in state["decisions"]]
+
+
+def from_all_ranks(model: nn.Module, x: Any, name: str) -> list[Any]:
+    """Collective. The JSON value of each rank that the model is spread over."""
+    sharing = parallel.sharing_of(model)
+    return sharing.mesh.world.gather_objects(x, name=name) if sharing else [x]

@@ -53,6 +53,9 @@ def train(
         int | None, Option(min=1, metavar="RANK", help="Train only adapters on a pretrained model.")
     ] = None,
     precision: Annotated[Precision, Option(help="Of the matrix products.")] = Recipe.precision,
+    gradient_skip: Annotated[bool, Option(help="Freeze the first layers once they have converged.")] = False,
+    content_aware: Annotated[bool, Option(help="Both --precision auto and --gradient-skip.")] = False,
+    relaxed_sync: Annotated[bool, Option(help="Go on without ranks that are slow.")] = False,
     parallel: Annotated[
         str | None, Option(metavar="LAYOUT|auto", help=_PARALLEL, show_default="data parallelism")
     ] = None,
@@ -84,10 +87,19 @@ def train(
         usual_lr = _LORA_LR if lora else _TUNING_LR
     lr = usual_lr if lr is None else lr
     recipe = Recipe(steps, batch, lr, seed, optimizer, accumulate, window=window, precision=precision)
+    recipe = dataclasses.replace(recipe, gradient_skip=gradient_skip or content_aware)
+    if content_aware:
+        if precision == "bfloat16":
+            raise ValueError(
+                "--content-aware chooses the precision itself; leave out --precision, or use --gradient-skip."
+            )
+        recipe = dataclasses.replace(recipe, precision="auto")
     if isinstance(layout, Layout) and is_asynchronous(layout):  # its stages have no joint gradient to clip
         recipe = dataclasses.replace(recipe, max_grad_norm=None)
     source = open_texts(*texts or (), cache=cache)
-    trainer = LanguageTrainer(origin, source, recipe, layout=layout, evaluate_every=evaluate_every)
+    trainer = LanguageTrainer(
+        origin, source, recipe, layout=layout, relaxed_sync=relaxed_sync, evaluate_every=evaluate_every
+    )
     folder = out or Path("runs", _name_of(texts[0]) if texts else "python-docs")
     try:
         with trainer.resumable(folder, save_every=save_every, tensorboard=tensorboard, plot=plot) as run:

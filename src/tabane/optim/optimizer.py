@@ -8,6 +8,7 @@ import itertools
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,13 @@ class Member(NamedTuple):
     coefficients: Any
 
 
+@dataclass(eq=False)
+class Pace:
+    """A factor on the learning rate of the parameters that share it."""
+
+    factor: float = 1.0
+
+
 class Optimizer:
     """A subclass gives `init`, `coefficients` and `update`, each written for one parameter.
 
@@ -51,6 +59,7 @@ class Optimizer:
         state: for each Parameter that has been updated, its Variables by name. A 16-bit Parameter also has "master",
             the float32 copy that collects updates too small for 16 bits. Removing an entry starts it afresh.
         steps: for each of those, how many updates it has had.
+        paces: for any Parameters, a factor on their group's learning rate. It is not saved.
     """
 
     needs_whole_weights = False  # because its update is not elementwise
@@ -61,6 +70,7 @@ class Optimizer:
         self.param_groups: list[Group] = []
         self.state: dict[Variable, dict[str, Variable]] = {}
         self.steps: dict[Variable, int] = {}
+        self.paces: dict[Variable, Pace] = {}
         self._updates: Cache[tuple[Any, ...], Update] = Cache(_CACHED_UPDATES)
         if isinstance(params, Tensor):
             raise TypeError(f"{type(self).__name__} needs an iterable of Parameters, got one tensor; pass [p].")
@@ -122,6 +132,12 @@ class Optimizer:
         self.check(group)
         self.param_groups.append(group)
 
+    def forget(self, parameter: Variable) -> None:
+        """Frees a parameter's state. If it is ever updated again, it starts afresh."""
+        self.state.pop(parameter, None)
+        self.steps.pop(parameter, None)
+        self._updates.clear()  # they hold the state
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:
             clear_gradients(group["params"], set_to_none)
@@ -142,11 +158,15 @@ class Optimizer:
                 self.state[p] = {}
                 steps.pop(p, None)
             own = [steps.get(p, 0) + 1 for p in live]
-            shared = {age: i for i, age in enumerate(dict.fromkeys(own), len(coefficients))}
-            coefficients += [self.coefficients(group, age) for age in shared]
+            kinds = list(zip(own, map(self.paces.get, live) if self.paces else itertools.repeat(None)))
+            shared = {kind: i for i, kind in enumerate(dict.fromkeys(kinds), len(coefficients))}
+            coefficients += [
+                self.coefficients(group | {"lr": group["lr"] * pace.factor} if pace else group, age)
+                for age, pace in shared
+            ]
             parameters += live
             ages += own
-            positions += map(shared.__getitem__, own)
+            positions += map(shared.__getitem__, kinds)
         if not parameters:
             return loss
         sharings = sharings_of(parameters) if any(map(_sharing, parameters)) else []

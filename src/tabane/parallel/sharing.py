@@ -71,7 +71,7 @@ class Sharing:
         whole = Route(None, False, None)
         self.homes = {p: Home(Piece(p.shape, is_primary=not mesh.world.rank), p, p, whole) for p in self.names}
         self.traced: Cache[Any, Any] = Cache(16)
-        self._parameter_of: dict[Any, Variable] = {}
+        self.parameter_of: dict[Any, Variable] = {}
         self._unreduced: dict[Variable, Tensor] = {}
         self._buckets: Cache[tuple[Any, ...], list[Bucket]] = Cache(4)
 
@@ -110,7 +110,7 @@ class Sharing:
         for p in self.names:
             ranks = owners.get(p, everywhere)
             self.homes[p] = home = self._new_home(p, splits.get(p, {}), ranks, stages.get(ranks))
-            self._parameter_of[home.stored], home.stored.sharing = p, self
+            self.parameter_of[home.stored], home.stored.sharing = p, self
             if home.stored is not p:
                 p._adopt(_hollow(p, p.shape))
         self.is_placed = True
@@ -193,8 +193,8 @@ class Sharing:
     @_in_place
     def accumulate(self, gradients: dict[Any, Tensor]) -> None:
         """Takes its own leaves' gradients out of the dict, and keeps them on this rank."""
-        for leaf in [leaf for leaf in gradients if leaf in self._parameter_of]:
-            p, gradient = self._parameter_of[leaf], gradients.pop(leaf)
+        for leaf in [leaf for leaf in gradients if leaf in self.parameter_of]:
+            p, gradient = self.parameter_of[leaf], gradients.pop(leaf)
             self._unreduced[p] = self._unreduced[p] + gradient if p in self._unreduced else gradient
 
     def settle(self, *others: Any) -> None:

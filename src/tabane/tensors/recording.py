@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from tabane.ir.types import Type
 from tabane.runtime.buffers import Buffer
 from tabane.runtime.cache import Cache
 from tabane.runtime.counters import counters
-from tabane.tensors import anomaly
+from tabane.tensors import anomaly, interception
 from tabane.tensors.core import Tensor
 from tabane.tensors.flush import BACKLOG_CALLS, backlog, evaluate, sweep
 from tabane.tensors.graph import Call, Value, new_value, serials
@@ -28,6 +29,7 @@ from tabane.transforms.precision import with_precision
 from tabane.transforms.vmap import vmap
 
 _profiles = counters.timers
+_interceptors = interception.in_use
 _operations: Cache[tuple[Any, ...], Operation] = Cache(4096)
 _new = object.__new__
 _ref = weakref.ref
@@ -39,11 +41,13 @@ class NumberNode(Node):
     __slots__ = ()
 
 
-def record(operation: Operation, operands: Sequence[Value], modes: Modes) -> list[Value]:
+def record(operation: Operation, operands: Sequence[Value], modes: Modes, as_it_is: bool = False) -> list[Value]:
     """Checks what can be checked now, appends the call to the graph and returns its outputs.
 
     If `operands` is a tuple, no other call may have that very tuple: reference counts must add up.
     """
+    if _interceptors and not (as_it_is or modes.tracing):
+        return interception.intercepted(functools.partial(record, modes=modes, as_it_is=True))(operation, operands)
     unchecked = operation.computes_indices
     for position, low, high, check in operation.checks:
         data = operands[position].data

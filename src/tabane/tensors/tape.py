@@ -145,7 +145,9 @@ def propagate(
             values[at] = region[i].output(index)
         operands = [*gradient.pick_read(values), *map(cotangents.pop, gradient.pick_seeded(values))]
         if gradient.operation:
-            cotangents.update(zip(gradient.pick_reached(values), record(gradient.operation, operands, modes)))
+            cotangents.update(
+                zip(gradient.pick_reached(values), record(gradient.operation, operands, modes, as_it_is=True))
+            )
             if gradient.is_collective and not (in_pieces or modes.tracing):  # in pieces, the reduction computes it
                 evaluate(map(cotangents.__getitem__, gradient.pick_reached(values)), alone=True)
         stop = start

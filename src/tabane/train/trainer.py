@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import tabane as tb
 from tabane import Tensor, nn, optim, parallel
-from tabane.adaptive import Policy, RelaxedSync
+from tabane.adaptive import AutoPrecision, Policy, RelaxedSync
 from tabane.data import DataLoader
 from tabane.data.arguments import at_least
 from tabane.data.lines import FilePath
@@ -26,7 +26,7 @@ from tabane.train.settings import settings_of
 
 LossFunction = Callable[..., Tensor | Mapping[str, Any]]
 Callback = Callable[["Trainer", Metrics], object]
-Precision = Literal["float32", "bfloat16"]
+Precision = Literal["float32", "bfloat16", "auto"]
 
 
 class Trainer:
@@ -40,7 +40,7 @@ class Trainer:
         schedule: is stepped after every update.
         accumulate: how many batches make one step. They run one after another, so it takes the memory of one.
         count: takes a batch as `loss_fn` does, and says how many things its loss is the mean of.
-        precision: of the matrix products in training.
+        precision: of the matrix products in training. "auto" adds the policy `AutoPrecision`.
         policies: of `tb.adaptive`, made for this model. Each step runs under them, and checkpoints hold them.
         validation: batches to evaluate on, at the last step and every `evaluate_every` steps.
         validation_fn: stands in for `loss_fn` there.
@@ -75,8 +75,8 @@ class Trainer:
             raise TypeError(f"Trainer needs a DataLoader, got a {type(loader).__name__}; pass DataLoader(examples).")
         if schedule and schedule.optimizer.param_groups is not optimizer.param_groups:
             raise ValueError("the schedule was made for another optimizer; make it for the Trainer's.")
-        if precision not in ("float32", "bfloat16"):
-            raise ValueError(f"precision must be float32 or bfloat16, got {precision!r}.")
+        if precision not in ("float32", "bfloat16", "auto"):
+            raise ValueError(f"precision must be float32, bfloat16 or auto, got {precision!r}.")
         if validation is None and (evaluate_every, validation_fn) != (None, None):
             raise ValueError("evaluate_every and validation_fn need batches to evaluate on; give validation=.")
         if isinstance(validation, Iterator):
@@ -96,7 +96,7 @@ class Trainer:
         self.parts |= ({"schedule": schedule} if schedule else {}) | dict(parts or {})
         self.settings = settings_of(optimizer, schedule)
         self.settings |= {"accumulate": accumulate, "max_grad_norm": max_grad_norm, "precision": precision}
-        self.policies = list(policies)
+        self.policies = [AutoPrecision(model), *policies] if precision == "auto" else list(policies)
         for policy in self.policies:
             if self.parts.setdefault(policy.name, policy) is not policy:
                 raise ValueError(f"a Trainer takes one policy or part with the name {policy.name!r}, got two.")
@@ -231,7 +231,7 @@ class Trainer:
         return means, {"grad_norm": nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)}
 
     def _loss(self, *fields: Any) -> Mapping[str, Any]:
-        with tb.autocast(enabled=self.precision == "bfloat16"):
+        with tb.autocast() if self.precision == "bfloat16" else contextlib.nullcontext():
             return _named(self.loss_fn(*fields))
 
     def _update(self) -> None:

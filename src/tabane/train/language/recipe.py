@@ -33,6 +33,7 @@ class Recipe:
     max_grad_norm: float | None = 1.0
     window: int | None = None  # tokens in each example; by default it depends on the model and the texts
     precision: Precision = "float32"  # of the matrix products
+    gradient_skip: bool = False
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch", "accumulate"):

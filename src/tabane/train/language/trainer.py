@@ -11,6 +11,7 @@ import numpy as np
 
 import tabane as tb
 from tabane import parallel
+from tabane.adaptive import GradientSkip, Policy, RelaxedSync
 from tabane.data import DataLoader, Vocabulary
 from tabane.data.lines import FilePath
 from tabane.models import LanguageConfig, LanguageModel, Tokenizer
@@ -35,6 +36,7 @@ class LanguageTrainer(Trainer):
 
     Args:
         layout: of the ranks, or "auto" for the planner's choice. Without one, this process trains alone.
+        relaxed_sync: whether to go on without ranks that are slow.
     """
 
     model: LanguageModel
@@ -46,6 +48,7 @@ class LanguageTrainer(Trainer):
         recipe: Recipe,
         *,
         layout: str | Layout | None = None,
+        relaxed_sync: bool = False,
         evaluate_every: int | None = None,
         callbacks: Iterable[Callback] = (),
     ) -> None:
@@ -68,6 +71,8 @@ class LanguageTrainer(Trainer):
         reading: dict[str, Any] = {"collate_fn": examples.collate_fn, "num_workers": examples.workers}
         own_part: dict[str, Any] = {"rank": Replicas(model).rank, "world_size": self.layout.dp, **reading}
         optimizer = recipe.optimizer_for(model.train())
+        policies: list[Policy] = [GradientSkip(model, optimizer, recipe.steps)] if recipe.gradient_skip else []
+        policies += [RelaxedSync(model)] if relaxed_sync else []
         super().__init__(
             model,
             model.loss,
@@ -76,6 +81,7 @@ class LanguageTrainer(Trainer):
             schedule=recipe.schedule_for(optimizer),
             max_grad_norm=recipe.max_grad_norm,
             precision=recipe.precision,
+            policies=policies,
             validation=DataLoader(examples.validation, part // recipe.accumulate, **reading),
             validation_fn=model.cross_entropy,
             evaluate_every=evaluate_every,
