@@ -118,10 +118,10 @@ def test_an_unused_surrogate_saves_and_loads(surrogate, tmp_path):
 
 def test_it_neither_uses_nor_changes_the_callers_modes_and_random_streams():
     plain, enclosed = (Surrogate(decay, tolerance=0.2, reliability=0.8) for _ in range(2))
-    expected = run(plain, calls(7, 100))
+    expected = run(plain, calls(7, 200))
     streams = tb.random.get_state(), np.random.get_state()
     with tb.no_grad(), tb.autocast(), tb.default_dtype("float64"):
-        np.testing.assert_equal(run(enclosed, calls(7, 100)), expected)
+        np.testing.assert_equal(run(enclosed, calls(7, 200)), expected)
         assert tb.tensor(1.0).dtype == tb.float64
     assert enclosed.answered > 0
     np.testing.assert_equal((tb.random.get_state(), np.random.get_state()), streams)
