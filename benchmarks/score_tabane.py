@@ -27,7 +27,9 @@ def prepare(task, entry, seed):
         optim.AdamW(groups, betas=BETAS) if task.takes_adam else optim.SGD(groups, momentum=MOMENTUM, nesterov=True)
     )
     policies = [adaptive.AutoPrecision(model)] if entry in ("widths", "together") else []
-    policies += [adaptive.GradientSkip(model, optimizer, task.steps)] if entry in ("skip", "together") else []
+    policies += (
+        [adaptive.GradientSkip(model, optimizer, task.steps, drift=task.drift)] if entry in ("skip", "together") else []
+    )
 
     def train(x, y, rate):
         for group in optimizer.param_groups:

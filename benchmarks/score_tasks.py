@@ -20,6 +20,7 @@ class Task:
     lr: float
     warm_up: float  # the share of the run in which the rate rises. It then falls to zero.
     decay: float
+    drift: float = 0.1  # for Gradient Skip
 
     @property
     def is_text(self):
@@ -90,7 +91,7 @@ def _fashion(split, count):
 
 
 TASKS = {
-    "resnet20": Task("resnet20", steps=3200, batch=128, lr=0.2, warm_up=0.1, decay=5e-4),
+    "resnet20": Task("resnet20", steps=3200, batch=128, lr=0.2, warm_up=0.1, decay=5e-4, drift=0.5),
     "llama": Task("llama", steps=1300, batch=16, lr=1e-3, warm_up=0.05, decay=0.1),
     "resnet18": Task("resnet18", steps=540, batch=64, lr=4e-3, warm_up=0.1, decay=0.05),
 }

@@ -28,7 +28,7 @@ SETTINGS = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # or NumPy's idle threads
 
 
 def run_here(args):
-    changes = {name: value for name in ("steps", "lr") if (value := getattr(args, name))}
+    changes = {name: value for name in ("steps", "lr", "drift") if (value := getattr(args, name))}
     task = dataclasses.replace(TASKS[args.tasks[0]], **changes)
     if args.run in TORCH_FORMS:
         import score_torch
@@ -49,7 +49,7 @@ def run_here(args):
 
 def run_apart(name, entry, seed, args, *options):
     python = args.peers_python if entry in TORCH_FORMS else sys.executable
-    given = [f"--{option}={value}" for option in ("data", "steps", "lr") if (value := getattr(args, option))]
+    given = [f"--{option}={value}" for option in ("data", "steps", "lr", "drift") if (value := getattr(args, option))]
     command = [
         python,
         __file__,
@@ -109,6 +109,9 @@ def main():
     parser.add_argument("--seeds", type=int, default=3, help="for float32, and for the policies together")
     parser.add_argument("--steps", type=int, help="in place of the task's")
     parser.add_argument("--lr", type=float, help="in place of the task's")
+    parser.add_argument(
+        "--drift", type=float, help="in place of the task's; with 1, every stage freezes when it is due"
+    )
     parser.add_argument("--verbose", action="store_true", help="show the policies' decisions")
     for option, kind in {"run": str, "seed": int, "weights": str}.items():  # for the processes that it starts
         parser.add_argument(f"--{option}", type=kind, help=argparse.SUPPRESS)

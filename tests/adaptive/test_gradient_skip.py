@@ -24,10 +24,10 @@ class Backwards(nn.Module):
         return self.out(tb.tanh(self.middle(tb.tanh(self.norm(self.first(x))))))
 
 
-def trainer_for(model, optimizer=None, **options):
+def trainer_for(model, optimizer=None, drift=1, **options):
     loader = DataLoader(Arrays(X, Y), 16, shuffle=True)
     optimizer = optimizer or optim.Adam(model.parameters(), 0.02)
-    policy = adaptive.GradientSkip(model, optimizer, STEPS, stages=3, **options)
+    policy = adaptive.GradientSkip(model, optimizer, STEPS, stages=3, drift=drift, **options)
     return Trainer(model, lambda x, y: F.mse_loss(model(x), y), optimizer, loader, policies=[policy]), policy
 
 
@@ -63,11 +63,12 @@ def test_a_stage_fades_and_then_costs_nothing():
     assert trainer.evaluate([(X, Y)])["loss"] < 1.01 * baseline.evaluate([(X, Y)])["loss"]
 
 
-def test_a_stage_that_still_learns_is_kept():
-    model = Backwards()
-    trainer, policy = trainer_for(model, optim.SGD(model.parameters(), 0.001, 0.9))
-    trainer.fit(STEPS, progress=False)
-    assert not policy.decisions and all(p.requires_grad for p in model.parameters())
+def test_a_stage_is_kept_while_it_still_learns():
+    slow, quick = Backwards(), Backwards()
+    pairs = trainer_for(slow, optim.SGD(slow.parameters(), 0.001, 0.9), drift=0.1), trainer_for(quick, drift=0.1)
+    for trainer, _ in pairs:
+        trainer.fit(STEPS, progress=False)
+    assert all(p.requires_grad for p in slow.parameters()) and not quick.first.weight.requires_grad
 
 
 @pytest.mark.parametrize("stop", [30, 70, 150, 290])
@@ -100,7 +101,7 @@ def train_on_ranks(layout):
     mesh, optimizer = layout and tb.parallel.sharing_of(model).mesh, optim.SGD(model.parameters(), 0.1, 0.5)
     policy, sent = adaptive.GradientSkip(model, optimizer, 100, stages=2, drift=1), []
     own = slice(mesh.coordinates["dp"], None, mesh.sizes["dp"]) if mesh else slice(None)
-    for batch in np.random.default_rng(0).integers(20, size=(90, 2, 2, 2, 8)):
+    for batch in np.random.default_rng(0).integers(20, size=(100, 2, 2, 2, 8)):
         with policy.step():
             optimizer.zero_grad()
             tb.parallel.backward(model, model.loss, [tuple(x[:, own]) for x in batch])
@@ -116,3 +117,22 @@ def test_ranks_agree_with_one_process(layout):
     assert first["decisions"] == second["decisions"] == [list(x) for x in alone["decisions"]] != []
     np.testing.assert_allclose(first["weights"], alone["weights"], atol=1e-4)
     assert second["sent"][1] < second["sent"][0]
+
+
+def test_a_thawed_stage_learns_again():
+    trainer, policy = trainer_for(model := Backwards())
+    trainer.fit(STEPS, progress=False)
+    before = model.first.weight.numpy()
+    assert policy.frozen == 2 and model.first.weight.is_trained
+    F.mse_loss(model.requires_grad_(True)(X), Y).backward()
+    trainer.optimizer.step()
+    assert np.abs(model.first.weight.numpy() - before).max() == pytest.approx(0.02, rel=0.01)  # Adam's first step
+
+
+def test_stages_are_found_in_float64_and_after_a_step_without_gradients():
+    model = Backwards().astype(tb.float64)
+    policy = trainer_for(model)[1]
+    for mode in (tb.no_grad(), tb.enable_grad()):
+        with policy.step(), mode:
+            model(tb.tensor(X, tb.float64))
+    assert len(policy.stages) == 3

@@ -145,7 +145,7 @@ def test_the_error_is_measured_against_the_noise():
     assert width_for(g) == "int8"
     # Two halves that nearly agree have hardly any noise.
     x[128:], g[128:] = x[:128], g[:128]
-    assert width_for(g + 0.1 * rng.normal(size=g.shape)) == "bfloat16"
+    assert width_for(g + 0.05 * rng.normal(size=g.shape)) == "bfloat16"
     assert width_for(g + 0.001 * rng.normal(size=g.shape)) == "float32"
 
 
@@ -299,3 +299,28 @@ def test_ranks_agree(layout):
 
 def test_a_pipeline_is_refused():
     assert "cannot probe the stages of pp=2" in attempt(2, both_ways, "pp=2").stderr
+
+
+def test_a_product_of_zeros_or_a_step_without_gradients_proves_nothing():
+    model, loss_of = mlp()
+    policy = adaptive.AutoPrecision(model, every=1)
+    with policy.step():
+        loss_of().item()
+    assert not policy.decisions
+    nn.init.zeros_(model[2].weight)
+    gradients(model, loss_of, policy)
+    assert policy.widths == {"0.weight": ("int8", "float32", "float32"), "2.weight": ("float32", "float32", "int8")}
+
+
+def test_autocast_can_exempt_a_layer_and_does_not_reach_a_probe():
+    (model, _), x = mlp(), tb.random.normal((48, 24))
+
+    def loss_of(outer):
+        with outer:
+            hidden = model[0](x)
+        with tb.autocast(enabled=False):
+            return (model[2](hidden) ** 2).mean()
+
+    policy, exact = adaptive.AutoPrecision(model), gradients(model, lambda: loss_of(tb.enable_grad()))[1]
+    assert distance(gradients(model, lambda: loss_of(tb.autocast()), policy)[1], exact) < 1e-6
+    assert list(policy.widths) == ["0.weight"]

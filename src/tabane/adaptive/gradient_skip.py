@@ -14,6 +14,7 @@ from tabane import nn, optim, parallel
 from tabane.adaptive.depth_order import DepthOrder, stages_of
 from tabane.adaptive.policy import Policy, from_all_ranks
 from tabane.data.arguments import at_least
+from tabane.ir.errors import GradientError
 from tabane.ir.types import Array
 from tabane.models.language import evaluating
 from tabane.optim.optimizer import Pace
@@ -21,16 +22,16 @@ from tabane.tensors.interception import intercepting
 from tabane.tensors.variables import Variable
 
 _WINDOWS = 40  # in a run
-_SHORTEST_WINDOW = 20  # steps. One window lies between two that are compared, or momentum would look like drift.
-_SKETCH = 4096  # elements of each weight that are watched
+_SHORTEST_WINDOW = 20  # steps. Over fewer, momentum alone would look like drift.
+_SKETCH = 1024  # elements of each weight that are watched
 
 
 class GradientSkip(Policy):
     """Cuts the model into stages from the input on, and retires each in turn once it has converged.
 
-    A stage has converged when it only wanders: its weights' movement in the last window of steps no longer goes the
-    way of that two windows before. Its learning rate then fades to zero, which averages the wandering out. After that
-    it is frozen, so it has no backward pass, residuals, optimizer state or messages. The last stage always learns.
+    A stage has converged when it only wanders: its weights' movement in the last quarter of the steps so far no
+    longer goes the way of that in the second. Its learning rate then fades to zero, which averages the wandering out.
+    Then it is frozen, with no backward pass, residuals, optimizer state or messages. The last stage always learns.
 
     Args:
         steps: how many the run will have.
@@ -55,8 +56,8 @@ class GradientSkip(Policy):
         *,
         stages: int = 6,
         drift: float = 0.1,
-        fade: float = 0.15,
-        span: tuple[float, float] = (0.25, 0.8),
+        fade: float = 0.12,
+        span: tuple[float, float] = (0.35, 0.85),
     ) -> None:
         super().__init__()
         if not (0 <= fade <= 1 and 0 <= span[0] <= span[1] <= 1):
@@ -71,9 +72,10 @@ class GradientSkip(Policy):
         self._parameters: dict[str, Variable] = dict(model.named_parameters())
         self._trained = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
         self._window, self._fade_steps = max(steps // _WINDOWS, _SHORTEST_WINDOW), max(round(fade * steps), 1)
+        self._order = DepthOrder({})
         self._paces: list[Pace] = []
         self._fade_starts: list[int] = []  # of the first stages
-        self._sketches: list[list[Array]] = []  # at the ends of the last four windows, of each stage after those
+        self._sketches: list[list[Array]] = []  # at the end of each window, of each stage after those
         self._settled: list[nn.Module] = []
 
     @property
@@ -84,15 +86,29 @@ class GradientSkip(Policy):
     @contextlib.contextmanager
     def _during_step(self) -> Iterator[None]:
         if not self.stages:
-            order = DepthOrder({p: name for name, p in self._parameters.items() if p in self._trained})
-            with intercepting(order):
+            self._order = DepthOrder({p: name for name, p in self._parameters.items() if p in self._trained})
+            with intercepting(self._order):
                 yield
-            self._set_stages(stages_of(from_all_ranks(self.model, order.work, "the layers' order"), self._most_stages))
             return
         for pace, start in zip(self._paces, self._fade_starts):
             pace.factor = math.cos(math.pi / 2 * min((self.steps_done - start) / self._fade_steps, 1)) ** 2
-        with evaluating(self._settled):
-            yield
+        try:
+            with evaluating(self._settled):
+                yield
+        except GradientError as error:
+            if self.frozen:
+                error.add_note("Gradient Skip has frozen the first layers; call backward() once, on the losses' sum.")
+            raise
+        finally:
+            for pace in self._paces:
+                pace.factor = 1.0
+
+    def _find_stages(self) -> None:
+        works = from_all_ranks(self.model, self._order.work, "the layers' order")
+        if any(works):
+            self._set_stages(stages_of(works, self._most_stages))
+            if len(self.stages) == 1:
+                self._decide("the model", "nothing to skip", "it has at most one product with a weight outside a loop")
 
     def _set_stages(self, stages: list[list[str]]) -> None:
         self.stages, self._paces = stages, [Pace() for _ in stages]
@@ -100,6 +116,8 @@ class GradientSkip(Policy):
             self._optimizer.paces |= {self._parameters[name]: pace for name in names}
 
     def _after_step(self) -> None:
+        if not self.stages:
+            self._find_stages()
         if (
             self.frozen < len(self._fade_starts)
             and self.steps_done - self._fade_starts[self.frozen] >= self._fade_steps
@@ -108,8 +126,8 @@ class GradientSkip(Policy):
             self._freeze_next()
         watched = range(len(self._fade_starts), len(self.stages) - 1)
         if watched and not self.steps_done % self._window and self.steps_done < self.steps - self._fade_steps:
-            self._sketches = [*self._sketches[-3:], list(map(self._sketch, watched))]
-            if len(self._sketches) == 4 and self._is_due(watched[0]):
+            self._sketches.append(list(map(self._sketch, watched)))
+            if len(self._sketches) >= 4 and self._is_due(watched[0]):
                 self._judge(watched[0])
 
     def _is_due(self, stage: int) -> bool:
@@ -118,12 +136,15 @@ class GradientSkip(Policy):
         return self.steps_done + self._fade_steps >= share * self.steps
 
     def _judge(self, stage: int) -> None:
-        earlier, _, later = np.diff(np.array([each[0] for each in self._sketches], np.float64), axis=0)
+        # Over short spans noise hides a slow drift, and neighbouring spans share their noise.
+        quarter = len(self._sketches) // 4
+        ends = [self._sketches[-1 - i * quarter][0] for i in range(4)]
+        later, _, earlier = np.diff(np.array(ends, np.float64), axis=0)
         own = [float(earlier @ later), float(earlier @ earlier), float(later @ later)]
         together, *squares = np.sum(from_all_ranks(self.model, own, "a stage's movement"), axis=0)
         cosine = together / math.sqrt(math.prod(squares)) if all(squares) else 0.0
         if cosine < self.drift:
-            reason = f"the cosine between its movements in two windows of {self._window} steps is {cosine:.2f}"
+            reason = f"the cosine between its movements in two spans of {quarter * self._window} steps is {cosine:.2f}"
             self._decide(self._title(stage), f"fading out over {self._fade_steps} steps", reason)
             self._fade_starts.append(self.steps_done)
             self._sketches = [each[1:] for each in self._sketches]
@@ -138,7 +159,7 @@ class GradientSkip(Policy):
         sharing = parallel.sharing_of(self.model)
         for p in map(self._parameters.__getitem__, self.stages[self.frozen]):
             for each in (p, sharing.homes[p].stored) if sharing else (p,):
-                each.requires_grad_(False)
+                each.retire_()
             p.grad = None
             self._optimizer.forget(p)
         self.frozen += 1

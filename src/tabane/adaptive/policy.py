@@ -53,6 +53,10 @@ class Policy:
         self.steps_done += 1
         self._after_step()
 
+    def trial(self) -> contextlib.AbstractContextManager[object]:
+        """Encloses work that is like a usual step's, but is only timed and does not count."""
+        return self._during_step()
+
     def _during_step(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 

@@ -70,7 +70,7 @@ def sites_of(program: Program, are_weights: tuple[bool, ...], wanted: int) -> tu
         if node.primitive in PRODUCTS:
             sides = [side for side in (0, 1) if given[side] is not None]
             allowed = ([0], [1]) if len(given) == 2 else ([1],)
-            if sides in allowed and node.dtype == float32 and node.size and all(x.size for x in node.operands):
+            if sides in allowed and node.size and all(x.size for x in node.operands):
                 side, source = sides[0], given[sides[0]]
                 assert source is not None
                 flows = [bool(reach[x] & wanted) for x in node.operands]
@@ -83,7 +83,7 @@ def sites_of(program: Program, are_weights: tuple[bool, ...], wanted: int) -> tu
 def open_sites(call: Operation, layers: Sequence[object]) -> tuple[Site, ...]:
     """Those whose width may be chosen, which `tb.autocast(enabled=False)` forbids."""
     sites = sites_of(call.program, tuple(layer is not None for layer in layers), call.wanted)
-    return tuple(site for site in sites if "precision" in site.node.params)
+    return tuple(site for site in sites if "precision" in site.node.params and site.node.dtype == float32)
 
 
 class Extension:

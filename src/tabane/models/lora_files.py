@@ -35,7 +35,7 @@ def save_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     if others:
         raise ValueError("save_lora needs one rank, alpha and dropout for all adapters; add them in one call.")
     own = {id(x) for x, _ in _weights(model, adapters, ())}
-    trained = [key for key, x in model.named_parameters() if x.requires_grad and id(x) not in own]
+    trained = [key for key, x in model.named_parameters() if x.is_trained and id(x) not in own]
     whole = list(dict.fromkeys(key.rpartition(".")[0] for key in trained))
     if mixed := [
         x for x in whole if not x or any(f"{x}.".startswith(f"{a}.") or a.startswith(f"{x}.") for a in adapters)

@@ -85,7 +85,7 @@ def _restore(cls: type[Leaf], value: Tensor, requires_grad: bool) -> Leaf:
 class Variable(Leaf):
     """A mutable pointer to a value, such as a Module's buffer. Results already computed from it never change."""
 
-    __slots__ = ()
+    __slots__ = ("_is_retired",)
 
     def __init__(self, data: Any, requires_grad: bool = False) -> None:
         super().__init__(data, requires_grad)
@@ -131,7 +131,17 @@ class Variable(Leaf):
         """Freezes or unfreezes. A frozen weight costs no gradient and no optimizer state."""
         if bool(requires_grad) != self.requires_grad:
             self._replace(self._tracked(self._value.kind, requires_grad))
+            self._is_retired = False
         return self
+
+    def retire_(self) -> None:
+        """Freezes a weight that has finished learning. It is still saved with those that are trained."""
+        self.requires_grad_(False)._is_retired = True
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it requires a gradient, or did until it was retired."""
+        return self.requires_grad or getattr(self, "_is_retired", False)
 
     def convert_(self, dtype: Any = None, device: Any = None) -> Self:
         """Changes the dtype or device in place, and the gradient's with it."""

@@ -97,6 +97,8 @@ class Trainer:
         self.settings = settings_of(optimizer, schedule)
         self.settings |= {"accumulate": accumulate, "max_grad_norm": max_grad_norm, "precision": precision}
         self.policies = [AutoPrecision(model), *policies] if precision == "auto" else list(policies)
+        if precision == "bfloat16" and any(isinstance(policy, AutoPrecision) for policy in self.policies):
+            raise ValueError("AutoPrecision chooses each product's width itself; leave out precision.")
         for policy in self.policies:
             if self.parts.setdefault(policy.name, policy) is not policy:
                 raise ValueError(f"a Trainer takes one policy or part with the name {policy.name!r}, got two.")
@@ -211,7 +213,7 @@ class Trainer:
         counts = [_called(self.count, batch) for batch in batches]
         with contextlib.ExitStack() as policies:
             for policy in self.policies:
-                policies.enter_context(policy._during_step())
+                policies.enter_context(policy.trial())
             if any(counts):
                 self.optimizer.step(lambda: self._backward(batches, self._replicas.shares(counts, self.steps_done)))
 

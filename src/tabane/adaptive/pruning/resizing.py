@@ -24,7 +24,7 @@ def copied(model: Model, value_of: Callable[[str, Variable], Tensor] = lambda na
     refuse_split("pruning", variables.values())
     for name, x in variables.items():
         replaced[id(x)] = new = object.__new__(type(x))
-        Variable.__init__(new, value_of(name, x), x.requires_grad)
+        Variable.__init__(new, value_of(name, x), x.is_trained)
         if isinstance(x, nn.Buffer):
             replaced[id(x)].persistent = x.persistent
     return copy.deepcopy(model, replaced)

@@ -26,6 +26,7 @@ from tabane.tensors.variables import Variable
 
 _FIRST_GAP = 25  # steps between probes, at first and after a product has been widened
 _NARROWING = 0.7  # of the tolerance. The gap keeps a width from flickering.
+_LENIENCE = (1, 1, 3)  # by role. A weight gradient's error stays in its layer, and the others' add up over the layers.
 _BFLOAT16_ERROR = 2.0**-9  # the root mean square of its relative rounding is below this
 _NO_PEAKS = np.zeros((1, 3), np.float32)
 _MESSAGES = "gradients between ranks"
@@ -38,7 +39,8 @@ class AutoPrecision(Policy):
     every width that the device has and would be faster in, and its error is set against the noise of the gradient.
 
     Args:
-        tolerance: the largest error of one product, as a share of the gradient's noise.
+        tolerance: the largest error of one product, as a share of the gradient's noise. A weight gradient may have
+            three times as much.
         every: the most steps from one probe to the next.
 
     Attributes:
@@ -63,9 +65,12 @@ class AutoPrecision(Policy):
     def settings(self) -> dict[str, Any]:
         return {"tolerance": self.tolerance, "every": self.every}
 
+    def trial(self) -> contextlib.AbstractContextManager[object]:
+        return self._during_step(may_probe=False)
+
     @contextlib.contextmanager
-    def _during_step(self) -> Iterator[None]:
-        self._probe = Probe(self._names) if self.steps_done >= self._next_probe else None
+    def _during_step(self, may_probe: bool = True) -> Iterator[None]:
+        self._probe = Probe(self._names) if may_probe and self.steps_done >= self._next_probe else None
         self._narrower.begin_step()
         if sharing := parallel.sharing_of(self.model):
             if sharing.layout.pp > 1:
@@ -102,14 +107,15 @@ class AutoPrecision(Policy):
     def _choose(self, layers: Mapping[str, Figures]) -> None:
         sharing = parallel.sharing_of(self.model)
         # Each rank has measured its own batch's noise, and their mean has less.
-        signals = [x["2 size"] / x["2 noise"] - 1 for x in layers.values() if x.get("2 noise", 0) > 0]
+        signals = [x["2 size"] / x["2 noise"] - 1 for x in layers.values() if x.get("2 noise", 0) != 0]
         signal = statistics.median([x for x in signals if math.isfinite(x)] or [0])
         strength = math.sqrt(1 + max(signal, 0) * (sharing.mesh.sizes["dp"] if sharing else 1))  # over the noise
         has_widened = False
         for layer, figures in layers.items():
             chosen = list(self.widths.get(layer, ["float32"] * 3))
             for role, present in enumerate(chosen):
-                if f"{role} time float32" in figures:
+                # A step without gradients tells nothing, and nor do the zeros behind a layer that starts at zero.
+                if signals and f"{role} time float32" in figures and figures.get(f"{role} size") != 0:
                     chosen[role], is_forced = self._width_for(layer, role, present, figures, strength)
                     has_widened |= is_forced
             self._set(layer, tuple(chosen))
@@ -120,14 +126,15 @@ class AutoPrecision(Policy):
 
     def _width_for(self, layer: str, role: int, present: str, figures: Figures, strength: float) -> tuple[str, bool]:
         """With whether the present one had grown too inexact."""
-        times, size = {name: figures[f"{role} time {name}"] for name in LADDER}, figures.get(f"{role} size", 0)
+        times, size = {name: figures[f"{role} time {name}"] for name in LADDER}, figures.get(f"{role} size", math.nan)
         errors = {"float32": 0.0} | {
-            name: strength * math.sqrt(error / size) if size else math.inf if error else 0.0
+            name: strength * math.sqrt(error / size)
             for name in LADDER
             if (error := figures.get(f"{role} error {name}")) is not None
             and times[name] * LEAST_GAIN <= times["float32"]
         }
-        fit = [name for name, x in errors.items() if x <= self.tolerance * (1 if name == present else _NARROWING)]
+        limit = self.tolerance * _LENIENCE[role]
+        fit = [name for name, x in errors.items() if x <= limit * (1 if name == present else _NARROWING)]
         best = min(fit, key=times.__getitem__)
         is_forced = present in errors and present not in fit
         if best != present:

@@ -11,6 +11,7 @@ import numpy as np
 from tabane.adaptive.sites import Extension, Site, layer_of, open_sites
 from tabane.ir import Node, per_program
 from tabane.ir.program import Program
+from tabane.ir.rounding import at_precision
 from tabane.ir.types import Type
 from tabane.runtime.device import Device
 from tabane.tensors import functions as ops
@@ -51,7 +52,8 @@ def _tapped(program: Program, original: Operation, sites: tuple[Site, ...], with
     def product(site: Site, operands: tuple[Node, ...]) -> Node:
         x, w, *rest = site.in_roles(operands)
         extension.result(*[w] * with_weights, x, *rest)
-        y = site.node.rebuilt(operands)
+        assert site.node.primitive
+        y = site.node.primitive(*operands, **at_precision(site.node.params, None))
         return y + extension.operand(y.type, tracked=True) if any(site.has_gradients) else y
 
     return extension.operation(sites, product)

@@ -17,6 +17,7 @@ from tabane.ir.windows import steps_of, taps_of
 
 _ARITHMETIC = {None: 1.0, bfloat16: 0.55, int8: 0.27}
 _FOR_EACH_ELEMENT = {None: 0.2, bfloat16: 0.4, int8: 1.6}  # of an operand: packing, rounding and finding scales
+_WINOGRAD = (1.2, 1.7)  # beyond the compiler's price for it: forward, and for the weights
 _FIXED = {None: 20_000, bfloat16: 20_000, int8: 170_000}  # its launch, and those that quantise
 
 
@@ -40,7 +41,12 @@ def _convolution_time(node: Node, width: DType | None) -> float:
     outputs = node.shape[-1] if node.primitive is ir.convolution_transpose else b.shape[-1]
     costs = convolution.costs(groups, examples, inputs, outputs, windows, width)
     if width != int8:
-        return groups * costs.get(node.params["algorithm"], min(costs.values()))
+        chosen = node.params["algorithm"] if node.params["algorithm"] in costs else min(costs, key=costs.__getitem__)
+        return (
+            groups
+            * costs[chosen]
+            * (_WINOGRAD[node.primitive is ir.convolution_weights] if chosen == "winograd" else 1)
+        )
     if not convolution.suits_words(node):
         return math.inf
     packed = examples if node.primitive is ir.convolution_weights else inputs

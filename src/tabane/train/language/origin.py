@@ -78,16 +78,15 @@ def origin_of(settings: Mapping[str, Any]) -> LanguageConfig | Pretrained:
     return config
 
 
+@dataclass(frozen=True)
 class TrainedWeights:
-    """A checkpoint's part for all that training changes in a model. What starts frozen stays with the origin."""
+    """A checkpoint's part for all that training changes in a model. The frozen weights stay with the origin."""
 
-    def __init__(self, model: LanguageModel) -> None:
-        self.model = model
-        self._trained: dict[str, Tensor] = {name: x for name, x in model.named_parameters() if x.requires_grad}
+    model: LanguageModel
 
     def state_dict(self) -> dict[str, Tensor]:
         """The Parameters themselves, of which a checkpoint takes this rank's pieces."""
-        return dict(self._trained)
+        return {name: weight for name, weight in self.model.named_parameters() if weight.is_trained}
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
         if different := weights.keys() ^ self.state_dict().keys():
