@@ -94,6 +94,16 @@ def test_an_unfrozen_layer_is_saved_with_the_adapters(tmp_path):
         models.save_lora(model, tmp_path)
 
 
+def test_a_layer_that_has_finished_learning_is_saved_too(tmp_path):
+    base = mlp()
+    model = models.add_lora(copy.deepcopy(base), 2, targets=["up"])
+    model.down.requires_grad_()
+    for p in as_if_trained(model).down.parameters():
+        p.retire_()
+    models.save_lora(model, tmp_path)
+    np.testing.assert_array_equal(models.load_lora(base, tmp_path)(X).numpy(), model(X).numpy())
+
+
 def test_a_vits_layers_go_by_transformers_present_names_and_load_by_its_earlier_ones(tmp_path):
     base = models.ViT(models.ViTConfig(2, image_size=4, patch_size=2, layers=1, heads=1, width=4, hidden=4))
     model = as_if_trained(models.add_lora(copy.deepcopy(base), 2, targets="query"))

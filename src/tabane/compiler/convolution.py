@@ -13,14 +13,14 @@ from tabane.ir.lengths import is_fixed, typical
 from tabane.ir.types import DType
 from tabane.ir.windows import Window, Windows, steps_of, taps_of
 
-_LANES = 16
+LANES = 16  # float32 numbers in a vector
 _NARROW_GROUP = 16  # inputs times outputs, up to which groups are better spread over the lanes
 _MANY_GROUPS = 4
 _USUAL_BATCH = 16  # every batch is priced as this one, so that a new size needs no new kernel
 
 
 def _vectors(count: int) -> int:
-    return -(-count // _LANES)
+    return -(-count // LANES)
 
 
 def _is_channelwise(groups: int, inputs: int, outputs: int) -> bool:
@@ -34,7 +34,7 @@ def costs(
     taps, pixels, weights = (
         math.prod(taps_of(windows)),
         examples * math.prod(steps_of(windows)),
-        inputs * outputs / _LANES,
+        inputs * outputs / LANES,
     )
     products, moves = inputs * _vectors(outputs), _vectors(inputs) + _vectors(outputs)
     if _is_channelwise(groups, inputs, outputs):
@@ -50,7 +50,7 @@ def costs(
     rows, length = examples * math.prod(each.tiles for each in tilings), math.prod(each.length for each in tilings)
     transform = sum(2 * radix + 30 for each in tilings for radix in each.radices) + 60
     mixing = 2 * rows * products + 200 + 20 * weights if inputs > 1 else 0
-    found["fft"] = length * (transform * (rows * (inputs + outputs) / _LANES + weights) + mixing) + 100_000 / groups
+    found["fft"] = length * (transform * (rows * (inputs + outputs) / LANES + weights) + mixing) + 100_000 / groups
     return found
 
 

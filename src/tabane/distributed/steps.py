@@ -10,6 +10,7 @@ from tabane.distributed import operators
 from tabane.distributed.group import Group
 from tabane.distributed.placement import Split
 from tabane.ir import Node
+from tabane.transforms.precision import PRODUCTS
 
 RESULT = -1
 Tie = Sequence[int | None]  # an axis of each operand and then of the results, or None where one lacks it
@@ -43,7 +44,7 @@ def _product_ties(node: Node) -> Iterator[Tie]:
         yield from ((lead, None, lead), (None, kept, outputs), (outputs, summed, None))
 
 
-def _ties(node: Node) -> Iterator[Tie]:
+def ties_of(node: Node) -> Iterator[Tie]:
     primitive, operands, axes = node.primitive, node.operands, range(node.ndim)
 
     def alike(*shared: int) -> Iterator[Tie]:
@@ -81,9 +82,6 @@ def _ties(node: Node) -> Iterator[Tie]:
         yield from alike(*axes[: -len(node.params["windows"]) - 1], axes[-1])
 
 
-PRODUCTS = (ir.matmul, ir.grouped_matmul, ir.convolution, ir.convolution_transpose)
-
-
 def _across_blocks(node: Node, at: int, split: Split, ranks: int) -> Step | None:
     """A slice or a concatenation along the split axis, of whole blocks."""
     sizes = [x.shape[split.axis] for x in (*node.operands, node)]
@@ -111,7 +109,7 @@ def partial_step(node: Node, at: int, split: Split, group: Group) -> Step | None
         placements: list[Split | None] = [other, split] if at == RESULT else [split, other]
     elif node.primitive in (ir.slice, ir.unslice, ir.concat) and node.params["axis"] == split.axis:
         return _across_blocks(node, at, split, group.size)
-    elif tie := next((tie for tie in _ties(node) if tie[at] == split.axis), None):
+    elif tie := next((tie for tie in ties_of(node) if tie[at] == split.axis), None):
         placements = [None if axis is None else split._replace(axis=axis) for axis in tie]
     else:
         return None

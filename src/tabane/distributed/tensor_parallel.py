@@ -10,8 +10,9 @@ import math
 from tabane import ir
 from tabane.distributed.partition import Partition, Placements, weight_behind
 from tabane.distributed.placement import Split, scattered_sum
-from tabane.distributed.steps import PRODUCTS, RESULT, Step, partial_step, step
+from tabane.distributed.steps import RESULT, Step, partial_step, step
 from tabane.ir import Node
+from tabane.transforms.precision import PRODUCTS
 
 _MOST_FUSED = 8  # projections that share one weight
 _WORTH_GATHERING = 1 << 16  # a weight so large is split even if its outputs must be gathered at once

@@ -12,11 +12,10 @@ from tabane import ir
 from tabane.adaptive.pruning.coupling import Axis
 from tabane.adaptive.pruning.cutting import Cutter
 from tabane.adaptive.pruning.groups import ChannelGroup
-from tabane.compiler.convolution import costs
+from tabane.compiler.convolution import LANES, costs
 from tabane.ir import Node
 from tabane.ir.types import Shape
 
-LANES = 16  # float32 numbers in a vector
 _MOVE = 16  # reading or writing a vector, with the elementwise work that is fused there, in multiply-adds
 
 Widths = Mapping[ChannelGroup, int]

@@ -14,9 +14,10 @@ import numpy as np
 
 from tabane import ir
 from tabane.adaptive.pruning.graph import Graph
-from tabane.distributed.steps import PRODUCTS, _ties
+from tabane.distributed.steps import ties_of
 from tabane.ir import Node
 from tabane.ir.types import Array, Shape
+from tabane.transforms.precision import PRODUCTS
 
 WHOLE = 0
 Axis: TypeAlias = "Array | None"  # None: it was broadcast, and takes any length
@@ -111,7 +112,7 @@ class Coupling:
             at = node.params["axis"]
             result[at] = self._sliced(node, given[0][at]) if primitive is ir.slice else self._concatenated(node, at)
             unexplained -= {(i, at) for i in range(len(given))}
-        for *sources, target in _ties(node):
+        for *sources, target in ties_of(node):
             if target is None and not self._can_shorten_sum(node):
                 continue
             places = [(i, axis) for i, axis in enumerate(sources) if axis is not None]

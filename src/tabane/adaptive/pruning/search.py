@@ -10,11 +10,11 @@ from typing import Any, Never, Self
 from tabane import distributed
 from tabane.adaptive.policy import Policy
 from tabane.adaptive.pruning.channels import Channels
-from tabane.adaptive.pruning.cost import LANES
 from tabane.adaptive.pruning.files import pruned_state, restored
 from tabane.adaptive.pruning.groups import ChannelGroup
 from tabane.adaptive.pruning.rates import chosen_widths
 from tabane.adaptive.pruning.resizing import Model, copied
+from tabane.compiler.convolution import LANES
 from tabane.data.arguments import at_least
 
 _FIRST_STRIDE = 2.0  # the speed-up that a round tries for, if there is no goal

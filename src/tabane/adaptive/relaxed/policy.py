@@ -33,7 +33,7 @@ class RelaxedSync(Policy):
         detached: those ranks, by their numbers in the world.
     """
 
-    name = "relaxed_sync"
+    name = "relaxed sync"
 
     def __init__(self, model: nn.Module, *, slowness: float = 2.0, window: int = 10, min_ranks: int | None = None):
         super().__init__()

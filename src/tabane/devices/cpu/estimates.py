@@ -52,5 +52,5 @@ def _convolution_time(node: Node, width: DType | None) -> float:
     packed = examples if node.primitive is ir.convolution_weights else inputs
     padded = inputs * ceil_divide(packed, 4) * 4 / packed
     patches = groups * examples * math.prod(steps_of(windows)) * math.prod(taps_of(windows))
-    arithmetic = patches * (padded * ceil_divide(outputs, 16) / 4 + padded / 8 + 3)
+    arithmetic = patches * (padded * ceil_divide(outputs, convolution.LANES) / 4 + padded / 8 + 3)
     return arithmetic + 1.2 * (a.size + b.size) + 0.5 * node.size
