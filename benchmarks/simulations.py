@@ -1,7 +1,11 @@
 """Measures the learned stopping rule and the surrogate on unseen diffusion problems. Times are CPU times."""
 
 import argparse
+import os
 import time
+
+# Before NumPy loads. Idle threads spin, which would count as the solver's CPU time.
+os.environ["OPENBLAS_NUM_THREADS"] = os.environ["TABANE_NUM_THREADS"] = "1"
 
 import diffusion
 import numpy as np

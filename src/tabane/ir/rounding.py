@@ -15,7 +15,7 @@ from tabane.ir.elementwise import Elementwise, bitcast, copysign, elementwise, m
 from tabane.ir.movement import all_batched
 from tabane.ir.node import Node, Primitive
 from tabane.ir.sources import full_like
-from tabane.ir.types import Array, DType, Shape, float32, int8, int32
+from tabane.ir.types import Array, DType, Shape, float32, int8, int32, int64
 
 LARGEST_BYTE = 127
 LEAST_PEAK = 2.0**-100  # so that a scale's reciprocal is finite
@@ -62,20 +62,19 @@ with_quantised = Primitive(
 
 
 def _rounding_to(dtype: DType, fraction_bits: int, least_normal: float) -> Elementwise:
-    """Gives the nearest number of an 8-bit float, and the largest for anything beyond, still as float32."""
+    """Gives the nearest number of an 8-bit float, and the largest for anything beyond, in the dtype that it was given."""
     largest = LARGEST_FLOAT8[dtype]
 
     def formula(x: Node) -> Node:
-        size = minimum(abs(x), largest)
-        binade = bitcast(bitcast(maximum(size, least_normal), dtype=int32) & 0x7F800000, dtype=float32)
-        shift = binade * 2.0 ** (23 - fraction_bits)  # beside it, float32 has only the narrow float's bits left
+        size, bits, integers = minimum(abs(x), largest), np.finfo(x.dtype).nmant, int32 if x.dtype == float32 else int64
+        binade = bitcast(bitcast(maximum(size, least_normal), dtype=integers) >> bits << bits, dtype=x.dtype)
+        shift = binade * 2.0 ** (bits - fraction_bits)  # beside it, only the narrow float's bits are left
         return copysign(size + shift - shift, x)
 
     return elementwise(
         f"round_to_{dtype.name}",
         lambda x: np.clip(x, -largest, largest).astype(dtype).astype(x.dtype),
         lambda g, y, x: full_like(g, 0),
-        accepts=frozenset({float32}),
         formula=formula,
     )
 
