@@ -62,7 +62,7 @@ with_quantised = Primitive(
 
 
 def _rounding_to(dtype: DType, fraction_bits: int, least_normal: float) -> Elementwise:
-    """Gives the nearest number of an 8-bit float, and the largest for anything beyond, in the dtype that it was given."""
+    """Gives the nearest number of an 8-bit float, and the largest for anything beyond, in the same dtype."""
     largest = LARGEST_FLOAT8[dtype]
 
     def formula(x: Node) -> Node:
