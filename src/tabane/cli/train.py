@@ -86,14 +86,15 @@ def train(
         origin, title = Pretrained(model, lora), f"adapters on {model}" if lora else model
         usual_lr = _LORA_LR if lora else _TUNING_LR
     lr = usual_lr if lr is None else lr
-    recipe = Recipe(steps, batch, lr, seed, optimizer, accumulate, window=window, precision=precision)
-    recipe = dataclasses.replace(recipe, gradient_skip=gradient_skip or content_aware)
     if content_aware:
         if precision == "bfloat16":
             raise ValueError(
                 "--content-aware chooses the precision itself; leave out --precision, or use --gradient-skip."
             )
-        recipe = dataclasses.replace(recipe, precision="auto")
+        precision, gradient_skip = "auto", True
+    recipe = Recipe(
+        steps, batch, lr, seed, optimizer, accumulate, window=window, precision=precision, gradient_skip=gradient_skip
+    )
     if isinstance(layout, Layout) and is_asynchronous(layout):  # its stages have no joint gradient to clip
         recipe = dataclasses.replace(recipe, max_grad_norm=None)
     source = open_texts(*texts or (), cache=cache)

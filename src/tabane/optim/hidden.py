@@ -9,7 +9,7 @@ from tabane.nn.layers.cells import Recurrent
 from tabane.optim.optimizer import Group
 from tabane.tensors.variables import Variable
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def muon_groups(model: nn.Module, head: nn.Module | None, adamw: Iterable[nn.Module | Variable]) -> list[Group]:
@@ -17,7 +17,7 @@ def muon_groups(model: nn.Module, head: nn.Module | None, adamw: Iterable[nn.Mod
     if not isinstance(model, nn.Module):
         raise TypeError(f"Muon.for_model needs a Module, got a {type(model).__name__}; pass the model itself.")
     modules, parameters = list(model.modules()), list(model.parameters())
-    first_convolution = [module for module in modules if isinstance(module, _CONVOLUTIONS)][:1]
+    first_convolution = [module for module in modules if isinstance(module, CONVOLUTIONS)][:1]
     others = _parameters_of([*(_head_of(model) if head is None else [head]), *first_convolution, *adamw])
     if strangers := others.difference(parameters):
         shapes = sorted(p.shape for p in strangers)
@@ -44,7 +44,7 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _is_matrix_of(module: nn.Module, parameter: Variable) -> bool:
-    if isinstance(module, _CONVOLUTIONS):
+    if isinstance(module, CONVOLUTIONS):
         return parameter.ndim > 2 and (module.groups == 1 or parameter.shape[1] > 1)  # not depthwise
     if isinstance(module, nn.MixtureOfExperts):
         return parameter.ndim == 3
@@ -54,7 +54,7 @@ def _is_matrix_of(module: nn.Module, parameter: Variable) -> bool:
 def _head_of(model: nn.Module) -> list[nn.Module]:
     if isinstance(named := getattr(model, getattr(model, "head_name", ""), None), nn.Module):
         return [named]
-    return [module for module in model.modules() if _is_linear(module) or isinstance(module, _CONVOLUTIONS)][-1:]
+    return [module for module in model.modules() if _is_linear(module) or isinstance(module, CONVOLUTIONS)][-1:]
 
 
 def _parameters_of(parts: list[nn.Module | Variable]) -> set[Variable]:

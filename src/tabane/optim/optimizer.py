@@ -158,12 +158,13 @@ class Optimizer:
                 self.state[p] = {}
                 steps.pop(p, None)
             own = [steps.get(p, 0) + 1 for p in live]
-            kinds = list(zip(own, map(self.paces.get, live) if self.paces else itertools.repeat(None)))
+            kinds: list[Any] = list(zip(own, map(self.paces.get, live))) if self.paces else own
             shared = {kind: i for i, kind in enumerate(dict.fromkeys(kinds), len(coefficients))}
-            coefficients += [
-                self.coefficients(group | {"lr": group["lr"] * pace.factor} if pace else group, age)
-                for age, pace in shared
-            ]
+            for kind in shared:
+                age, pace = kind if self.paces else (kind, None)
+                coefficients.append(
+                    self.coefficients(group | {"lr": group["lr"] * pace.factor} if pace else group, age)
+                )
             parameters += live
             ages += own
             positions += map(shared.__getitem__, kinds)

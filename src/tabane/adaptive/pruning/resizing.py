@@ -10,12 +10,12 @@ from tabane import Tensor, nn
 from tabane.adaptive.pruning.graph import variables_of
 from tabane.ir.types import Array
 from tabane.models.gpt2 import Conv1D
+from tabane.optim.hidden import CONVOLUTIONS
 from tabane.tensors.sharing import refuse_split
 from tabane.tensors.variables import Variable
 
 Model = TypeVar("Model", bound=nn.Module)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def copied(model: Model, value_of: Callable[[str, Variable], Tensor] = lambda name, x: x.detach()) -> Model:
@@ -54,7 +54,7 @@ def layer_sizes(layer: Any, kept_rows: Array | None = None) -> dict[str, Any]:
     if not (shape := own.get("weight") or own.get("running_mean")):
         return {}
     order = -1 if getattr(layer, "transposed", False) else 1
-    if isinstance(layer, _CONVOLUTIONS):
+    if isinstance(layer, CONVOLUTIONS):
         groups = remaining(layer.groups)
         return dict(zip(("out_channels", "in_channels")[::order], (shape[0], shape[1] * groups)), groups=groups)
     if isinstance(layer, nn.GroupNorm):
